@@ -1,0 +1,1 @@
+"""regroup measured beside its peers. Run `python -m benchmarks --help` in the checkout."""

@@ -1,0 +1,55 @@
+"""Run the benchmarks and print their results as Markdown."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable
+
+from benchmarks import launcher
+from benchmarks.harness import BenchmarkError, Table, describe_machine
+
+# A benchmark takes the number of samples to collect for each figure.
+BENCHMARKS: dict[str, Callable[[int], Table]] = {
+    "restart": launcher.restart,
+    "launch": launcher.launch,
+    "overhead": launcher.overhead,
+    "scale": launcher.scale,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="The status is 1 if a benchmark could not run. A missed target shows in its table.",
+    )
+    known = ", ".join(BENCHMARKS)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{known} (default: all)")
+    parser.add_argument(
+        "--runs", type=int, default=3, metavar="N", help="samples for each figure (default: 3)"
+    )
+    args = parser.parse_args()
+    for name in args.names:
+        if name not in BENCHMARKS:
+            parser.error(f"no benchmark is called {name!r}; choose from {known}")
+    if args.runs < 1:
+        parser.error("--runs must be at least 1")
+
+    # Jobs have sessions of their own, so they end only if this process unwinds.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+
+    print(f"{describe_machine()} Median (min-max) of {args.runs}.", flush=True)
+    status = 0
+    for name in args.names or BENCHMARKS:
+        try:
+            print(f"\n{BENCHMARKS[name](args.runs).markdown()}", flush=True)
+        except BenchmarkError as error:
+            print(f"\n{name} could not run: {error}", file=sys.stderr)
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,212 @@
+"""What every benchmark needs: a job that is sure to end, its timestamps, and tables."""
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+WORKLOADS = Path(__file__).parent / "workloads"
+STAMP_DEADLINE_S = 180
+STOP_GRACE_S = 10
+
+
+class BenchmarkError(Exception):
+    """A figure could not be measured."""
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+REGROUP = Launcher("regroup", [sys.executable, "-m", "regroup", "run"])
+# With its default flags torchrun reuses the failed attempt's store, and the restart fails.
+TORCHRUN = Launcher(
+    "torchrun",
+    [
+        *(sys.executable, "-m", "torch.distributed.run"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+    ],
+    {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A running launcher. Times are `time.monotonic()`, one clock for all processes on Linux."""
+
+    launcher: Launcher
+    ranks: int
+    process: psutil.Popen
+    folder: Path
+    launched_at: float
+
+    def stamp(self, name: str) -> float:
+        """Wait until the workload has written this timestamp, and return it."""
+        path = self.folder / name
+        deadline = time.monotonic() + STAMP_DEADLINE_S
+        while not path.exists():
+            if (status := self.process.poll()) is not None and not path.exists():
+                raise self.error(f"ended with status {status} before {name}")
+            if time.monotonic() > deadline:
+                raise self.error(f"did not reach {name} in {STAMP_DEADLINE_S} s")
+            time.sleep(0.05)
+        return float(path.read_text())
+
+    def first_step_at(self, attempt: int = 0) -> float:
+        """When the slowest rank finished its first step of this attempt."""
+        return max(self.stamp(f"first-step-{attempt}-{rank}") for rank in range(self.ranks))
+
+    def processes(self) -> list[psutil.Process]:
+        """The launched process, then all of its descendants."""
+        try:
+            return [self.process, *self.process.children(recursive=True)]
+        except psutil.NoSuchProcess:
+            return []
+
+    def error(self, what: str) -> BenchmarkError:
+        lines = (self.folder / "output").read_text(errors="replace").splitlines()
+        return BenchmarkError("\n    ".join([f"{self.launcher.name} {what}", *lines[-30:]]))
+
+    def end(self) -> None:
+        """Ask the launcher to stop, then kill whatever is left of its tree."""
+        # Listed first: once the launcher has gone, its orphans cannot be told from strangers.
+        tree = self.processes()
+        with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+            self.process.terminate()
+            self.process.wait(STOP_GRACE_S)
+        tree += self.processes()
+        for process in tree:
+            with suppress(psutil.NoSuchProcess):  # psutil also raises this for a reused pid.
+                process.kill()
+        psutil.wait_procs(tree, timeout=STOP_GRACE_S)
+
+
+@contextmanager
+def running(
+    launcher: Launcher,
+    workload: str,
+    *arguments: str,
+    ranks: int,
+    flags: Sequence[str] = (),
+) -> Iterator[Job]:
+    """Run a workload, whose first argument is the folder for its stamps, until the block ends."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    environment = {**inherited, "GLOO_SOCKET_IFNAME": "lo", **launcher.environment}
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        command = [*launcher.command, f"--nproc-per-node={ranks}", *flags]
+        with Path(folder, "output").open("wb") as output:
+            launched_at = time.monotonic()
+            process = psutil.Popen(
+                [*command, str(WORKLOADS / workload), folder, *arguments],
+                env={**environment, "TMPDIR": folder},  # torchrun leaves a folder there.
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        job = Job(launcher, ranks, process, Path(folder), launched_at)
+        try:
+            yield job
+        except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError) as error:
+            raise job.error(f"lost a process while it was measured: {error}") from None
+        finally:
+            job.end()
+
+
+@dataclass(frozen=True)
+class Target:
+    words: str
+    is_met: Callable[["Row"], bool]
+
+
+def ratio_at_least(bound: float) -> Target:
+    return Target(f"ratio ≥ {bound:g}", lambda row: row.ratio >= bound)
+
+
+def ratio_at_most(bound: float) -> Target:
+    return Target(f"ratio ≤ {bound:g}", lambda row: row.ratio <= bound)
+
+
+def under(bound: float, unit: str) -> Target:
+    return Target(f"< {bound:g} {unit}", lambda row: median(row.first) < bound)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One figure, sampled for each of its table's two columns. Targets judge the medians."""
+
+    label: str
+    unit: str
+    first: Sequence[float]
+    second: Sequence[float]
+    target: Target
+
+    @property
+    def ratio(self) -> float:
+        first = median(self.first)
+        return median(self.second) / first if first else float("inf")
+
+    def cells(self) -> list[str]:
+        return [
+            self.label,
+            _spread(self.first, self.unit),
+            _spread(self.second, self.unit),
+            _number(self.ratio),
+            self.target.words,
+            "yes" if self.target.is_met(self) else "**no**",
+        ]
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    rows: Sequence[Row]
+    columns: tuple[str, str] = (REGROUP.name, TORCHRUN.name)
+
+    def markdown(self) -> str:
+        first, second = self.columns
+        head = ["Figure", first, second, f"Ratio ({second} / {first})", "Target", "Met"]
+        lines = [head, ["---"] * len(head), *(row.cells() for row in self.rows)]
+        return "\n".join([f"### {self.title}", "", *(f"| {' | '.join(line)} |" for line in lines)])
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _spread(samples: Sequence[float], unit: str) -> str:
+    return f"{_number(median(samples))} {unit} ({_number(min(samples))}-{_number(max(samples))})"
+
+
+def describe_machine() -> str:
+    cpu = platform.machine()
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("model name"):
+            cpu = line.partition(":")[2].strip()
+    return (
+        f"{cpu}, {len(os.sched_getaffinity(0))} cores, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB; Linux {platform.release()}, "
+        f"Python {platform.python_version()}, torch {_version('torch')}, "
+        f"regroup {_version('torch-regroup')}."
+    )
+
+
+def _version(distribution: str) -> str:
+    # Not by importing it: pages of torch shared with this process would lower a job's PSS.
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "not installed"
