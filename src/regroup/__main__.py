@@ -1,0 +1,5 @@
+import sys
+
+from regroup.cli import main
+
+sys.exit(main())

@@ -1,0 +1,125 @@
+"""All that the agent shows and writes. None of it can block the loop."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from regroup.agent.errand import Errands
+from regroup.agent.logs import LogFolders, RankFiles, Teed
+from regroup.agent.tee import Tail
+from regroup.core import protocol as p
+from regroup.core.incident import Incident
+from regroup.core.spec import JobSpec, Refusal
+from regroup.core.story import Story, record
+from regroup.report import console, files
+from regroup.report.verdict import recovery_line, verdict_lines
+
+_TEE_S = 0.1
+_FINISH_S = 10.0
+
+
+class Output:
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self.story = self._written = Story(run_id=spec.run_id)
+        self.folders = LogFolders(spec)
+        self.rank_files: list[RankFiles] = []
+        self._said: set[str] = set()
+        self._tails: list[Tail] = []
+        if spec.report:
+            try:
+                files.write_report(spec.report, self.story)
+            except OSError as error:
+                self.folders.close()
+                raise Refusal(
+                    f"cannot write --report {spec.report}: {error.strerror}; name another file"
+                ) from error
+        self._console = Errands(self._copy, _TEE_S if any(spec.logs.tee) else None)
+        self._disk = Errands()
+        if spec.logs.directory is None and not self.folders.temporary:
+            self.say(f"logs are in {self.folders.root}")
+
+    def say(self, *lines: str, once: bool = False) -> None:
+        if once:
+            if lines[0] in self._said:
+                return
+            self._said.add(lines[0])
+        self._console.add(lambda: self._show(lines))
+
+    def open_attempt(self, attempt: int) -> None:
+        try:
+            self.rank_files, teed = self.folders.open_attempt(attempt)
+        except OSError as error:
+            self.say(
+                f"cannot make the log folders of attempt {attempt} in {self.folders.root}"
+                f" ({error.strerror}); its output goes to the console"
+            )
+            self.rank_files, teed = [RankFiles()] * self._spec.nproc, []
+        self._console.add(lambda: self._follow(teed))
+
+    def note(self, decision: p.Decision, cold: bool) -> None:
+        story = record(self.story, decision, cold)
+        if story is not self.story:
+            self.story = story
+            self._disk.add(self._write_report)
+        match decision:
+            case p.AttemptOver(verdict=p.Verdict() as verdict):
+                self._announce(verdict)
+            case p.Recovered():
+                self.say(recovery_line(decision))
+
+    def close(self) -> None:
+        self._disk.finish(_FINISH_S)
+        self._console.add(lambda: self._follow([]))
+        self._console.finish(_FINISH_S)
+        self.folders.close()
+
+    def _announce(self, verdict: p.Verdict) -> None:
+        incident = verdict.incident
+        lines = verdict_lines(verdict, self._spec.max_restarts)
+        culprit = RankFiles() if incident.rank is None else self.rank_files[incident.rank]
+        if culprit.stderr not in ("", os.devnull):
+            lines[-1] += f" Log: {culprit.stderr}"
+        self._console.add(lambda: self._follow([]))
+        self.say(*lines)
+        if self._spec.mode == "run-path" and incident.kind == "exception":  # As @record would.
+            self._disk.add(lambda: self._write_error_file(culprit.error, incident))
+        if verdict.then != "restart":
+            ours = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+            self._disk.add(lambda: self._write_error_file(ours, incident))
+
+    def _show(self, lines: Sequence[str]) -> None:
+        with contextlib.suppress(OSError):  # With stderr gone, the report and the status remain.
+            console.write(2, console.render(lines))
+
+    def _copy(self) -> None:
+        for tail in self._tails:
+            tail.copy()
+
+    def _follow(self, teed: list[Teed]) -> None:
+        for tail in self._tails:
+            tail.copy(last=True)
+        self._tails = [Tail(stream, self._complain) for stream in teed]
+
+    def _complain(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._show([text])
+
+    def _write_report(self) -> None:
+        story = self.story
+        if self._spec.report and story is not self._written:
+            try:
+                files.write_report(self._spec.report, story)
+                self._written = story
+            except OSError as error:
+                self.say(
+                    f"cannot write the report {self._spec.report}: {error.strerror}", once=True
+                )
+
+    def _write_error_file(self, path: str, incident: Incident) -> None:
+        if path:
+            try:
+                files.write_error_file(path, incident)
+            except OSError as error:
+                self.say(f"cannot write the error file {path}: {error.strerror}", once=True)

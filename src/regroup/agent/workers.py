@@ -1,0 +1,178 @@
+"""The agent's side of its keepers and probes: their messages become the node's events."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from regroup.agent.switchboard import Switchboard
+from regroup.agent.template import Template
+from regroup.core import messages as m
+from regroup.core import node_state as n
+from regroup.core import stacks
+from regroup.core.evidence import Death, Testimony
+from regroup.core.text import MAX_TRACEBACK, clip
+from regroup.process import linux, tree
+from regroup.process.channel import Channel, close_all, same_user
+from regroup.process.flag import FlagPage
+from regroup.report.files import read_error_file
+
+
+@dataclass
+class _Probe:
+    channel: Channel
+    pid: int
+    page: FlagPage
+
+
+@dataclass
+class _Worker:
+    keeper: Channel
+    keeper_pid: int = 0
+    probes: list[_Probe] = field(default_factory=list)
+    dumps: int | None = None  # The newest probe's file for stack dumps.
+    explained: bool = False  # A probe has told why the script ended.
+    dead: bool = False
+    oom_kills: int = 0
+    error_file: str = ""
+
+
+class Workers:
+    def __init__(
+        self,
+        listener: socket.socket,
+        template: Template,
+        board: Switchboard,
+        post: Callable[[n.Event], None],
+    ) -> None:
+        self._listener = listener
+        self._template = template
+        self._board = board
+        self._post = post
+        self._workers: dict[int, _Worker] = {}
+        listener.setblocking(False)
+        board.watch(listener, self._accept)
+
+    def fork(self, number: int) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._template.order(m.ForkWorker(number), [theirs.fileno()])
+        keeper = self._board.connect(
+            ours,
+            m.FromKeeper,
+            lambda message, _: self._from_keeper(number, message),
+            lambda: self.give_up(number),
+        )
+        self._workers[number] = _Worker(keeper)
+
+    def start(self, number: int, start: m.Start, error_file: str, oom_kills: int) -> None:
+        if worker := self._workers.get(number):
+            worker.error_file, worker.oom_kills = error_file, oom_kills
+            self.tell_keeper(number, start)
+
+    def tell_keeper(self, number: int, message: m.ToKeeper) -> None:
+        if worker := self._workers.get(number):
+            self._board.send(worker.keeper, message)
+
+    def tell_probes(self, number: int, message: m.ToProbe) -> None:
+        for probe in self._workers[number].probes if number in self._workers else ():
+            if isinstance(message, m.Abort):
+                probe.page.set()  # This needs no GIL, and the probe may not get it.
+            self._board.send(probe.channel, message)
+
+    def pause(self, paused: bool) -> None:
+        for number in self._workers:
+            self.tell_keeper(number, m.Pause(paused))
+
+    def give_up(self, number: int) -> None:
+        """The keeper died or does not answer. What it kept has fallen, or will fall, to us."""
+        worker = self._workers.get(number)
+        if worker is None:
+            return
+        if not worker.dead:
+            death = Death(-signal.SIGKILL, time.monotonic(), keeper_lost=True)
+            self._post(n.FromWorker(number, m.Died(death)))
+        self._forget(number)
+        others = {worker.keeper_pid for worker in self._workers.values()}
+        stuck = tree.kill_strays(worker.keeper_pid, {self._template.process.pid, *others})
+        self._post(n.FromWorker(number, m.Swept(stuck)))
+
+    def _from_keeper(self, number: int, message: m.FromKeeper) -> None:
+        worker = self._workers[number]
+        match message:
+            case m.Forked():
+                worker.keeper_pid = message.keeper
+            case m.Died():
+                message = m.Died(self._complete(number, worker, message.death))
+            case m.Swept():
+                self._forget(number)
+        self._post(n.FromWorker(number, message))
+
+    def _complete(self, number: int, worker: _Worker, death: Death) -> Death:
+        """Add what the rank left behind, and let its last words go ahead of its death."""
+        worker.dead = True
+        self._accept()
+        for probe in list(worker.probes):
+            self._board.drain(probe.channel)
+        if death.status == 0:
+            return death
+        if not worker.explained and (raised := read_error_file(worker.error_file, death.at)):
+            status = death.status if death.status > 0 else None
+            self._post(n.FromWorker(number, m.Testified(Testimony(raised=raised, status=status))))
+        dump = b"" if worker.dumps is None else os.pread(worker.dumps, 1 << 20, 0)
+        crash = dump.decode(errors="replace").partition("Fatal Python error")[2]
+        stack = stacks.show(stacks.read_dump(crash, crashed=True))
+        out_of_memory = death.status == -signal.SIGKILL and linux.oom_kills() > worker.oom_kills
+        return replace(death, stack=clip(stack, MAX_TRACEBACK), out_of_memory=out_of_memory)
+
+    def _forget(self, number: int) -> None:
+        worker = self._workers.pop(number)
+        self._board.close(worker.keeper)
+        for probe in worker.probes:
+            self._board.close(probe.channel)
+            probe.page.close()
+        close_all([] if worker.dumps is None else [worker.dumps])
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                sock, _ = self._listener.accept()
+            except OSError:
+                return
+            if same_user(sock):
+                self._greet(sock)
+            else:
+                sock.close()
+
+    def _greet(self, sock: socket.socket) -> None:
+        known: list[tuple[int, _Worker, _Probe]] = []
+
+        def on_message(message: m.FromProbe, descriptors: list[int]) -> None:
+            if not known:
+                if not isinstance(message, m.Attached) or message.worker not in self._workers:
+                    close_all(descriptors)
+                    self._board.close(channel)
+                    return
+                worker = self._workers[message.worker]
+                probe = _Probe(channel, message.pid, FlagPage(descriptors[0]))
+                worker.probes.append(probe)
+                close_all([] if worker.dumps is None else [worker.dumps])
+                worker.dumps = descriptors[1]
+                known.append((message.worker, worker, probe))
+            number, worker, _ = known[0]
+            if isinstance(message, m.Testified):
+                worker.explained = bool(message.testimony.raised and message.testimony.status)
+            self._post(n.FromWorker(number, message))
+
+        def on_end() -> None:
+            for number, worker, probe in known:
+                worker.probes.remove(probe)
+                probe.page.close()
+                self._post(n.FromWorker(number, n.Detached(probe.pid)))
+
+        channel = self._board.connect(sock, m.FromProbe, on_message, on_end)
+        self._board.drain(channel)

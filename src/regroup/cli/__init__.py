@@ -1,0 +1,46 @@
+"""The `regroup` command. Each subcommand is imported only when it is asked for."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from regroup import __version__
+
+_COMMANDS = {"run": "run a job, with torchrun's flags"}
+_USAGE = "\n".join(
+    [
+        "usage: regroup COMMAND [ARGUMENTS]",
+        "",
+        "Abort, diagnose and restart distributed PyTorch jobs.",
+        "",
+        *(f"  {name:<8}{purpose}" for name, purpose in _COMMANDS.items()),
+        "",
+        "`regroup COMMAND --help` tells more. `regroup --version` prints the version.",
+    ]
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    if command in ("-h", "--help", "--version"):
+        print(f"regroup {__version__}" if command == "--version" else _USAGE)
+        return 0
+    if command not in _COMMANDS:
+        what = f"there is no command {command!r}" if command else "a command is needed"
+        print(f"regroup: {what}; try `regroup run SCRIPT` or `regroup --help`", file=sys.stderr)
+        return 2
+    if sys.platform != "linux":
+        print(f"regroup: it runs on Linux only, not {sys.platform}; use torchrun", file=sys.stderr)
+        return 1
+
+    from regroup.core.spec import Refusal
+    from regroup.core.text import one_line, plain
+
+    try:
+        status: int = importlib.import_module(f"regroup.cli.{command}").main(rest)
+    except Refusal as refusal:
+        print(f"regroup: {plain(one_line(str(refusal)))}", file=sys.stderr)
+        return refusal.status
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,258 @@
+"""From flags to a frozen job description, and a notice for each flag that has no effect."""
+
+import argparse
+import ipaddress
+import os
+import re
+import signal
+import sys
+import uuid
+from collections.abc import Mapping
+
+from regroup.cli import machine
+from regroup.cli.parser import seconds
+from regroup.core.faults import Fault, parse_fault
+from regroup.core.spec import JobSpec, LogSpec, Mode, Refusal
+
+MAX_RANKS = 4096
+_DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+_DEFAULT_PRELOAD = ["torch._dynamo"]  # Optimizers and DDP import it, and it is as slow as torch.
+_NO_MEANING = {
+    "monitor_interval": "regroup is told of each exit, and does not poll",
+    "start_method": "workers fork from a warm process, unless --cold",
+    "event_log_handler": "events are in --report",
+    "logs_specs": "logs have torchrun's default layout",
+    "rdzv_conf": "a job on one node has no rendezvous",
+    "local_addr": "a job on one node talks over loopback",
+}
+_IGNORED_VARIABLES = (
+    "TORCHELASTIC_ENABLE_FILE_TIMER",
+    "TORCHELASTIC_HEALTH_CHECK_PORT",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE",
+)
+
+
+def describe(
+    flags: argparse.Namespace, command: list[str], variables: Mapping[str, str]
+) -> tuple[JobSpec, list[str]]:
+    notices = [
+        f"--{name.replace('_', '-')} has no effect: {why}"
+        for name, why in _NO_MEANING.items()
+        if getattr(flags, name) not in (None, "")
+    ]
+    notices += [f"{name} has no effect here" for name in _IGNORED_VARIABLES if name in variables]
+    address, port = _store_address(flags, notices)
+    nproc = _nproc(flags.nproc_per_node or "1")
+    mode = _mode(flags)
+    python = variables.get("PYTHON_EXEC", sys.executable) if mode != "run-path" else sys.executable
+    if mode != "program" and python != sys.executable and not flags.cold:
+        notices.append("starting workers cold: PYTHON_EXEC names another interpreter")
+    cold = bool(flags.cold) or mode == "program" or python != sys.executable
+    if cold and flags.preload:
+        notices.append("--preload has no effect: workers start cold")
+    signals = _DEFAULT_SIGNALS if flags.signals_to_handle is None else flags.signals_to_handle
+    environment = {
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": signals,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": variables.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+    }
+    if nproc > 1 and "OMP_NUM_THREADS" not in variables:
+        environment["OMP_NUM_THREADS"] = "1"
+    grace_s = flags.shutdown_timeout
+    if grace_s is None:
+        grace_s = _seconds(variables, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30.0)
+    spec = JobSpec(
+        run_id=_run_id(flags.rdzv_id),
+        command=tuple(command),
+        nproc=nproc,
+        mode=mode,
+        python=python,
+        role=flags.role or "default",
+        master_addr=address,
+        master_port=port,
+        max_restarts=flags.max_restarts or 0,
+        no_restart_on=frozenset(_numbers("--no-restart-on", flags.no_restart_on or [], 1, 255)),
+        grace_s=grace_s,
+        unkillable_s=_seconds(variables, "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT", 0) or 10.0,
+        stop_signals=_stop_signals(signals, notices),
+        cold=cold,
+        preload=_preload(flags.preload or []),
+        environment=environment,
+        visible_devices=_visible_devices(nproc, variables) if flags.virtual_local_rank else None,
+        cpus=_cpus(flags.numa_binding, nproc),
+        logs=_logs(flags, nproc, variables, notices),
+        report=os.path.abspath(flags.report) if flags.report else None,
+        faults=tuple(_fault(text, nproc) for text in flags.inject or []),
+    )
+    return spec, notices
+
+
+def _mode(flags: argparse.Namespace) -> Mode:
+    if flags.run_path:
+        return "run-path"
+    if flags.module and flags.no_python:
+        raise Refusal("-m runs a Python module and --no-python a program; give one of them")
+    return "module" if flags.module else "program" if flags.no_python else "script"
+
+
+def _run_id(given: str | None) -> str:
+    if given and not given.isprintable():
+        raise Refusal(f"--rdzv-id {given!r}: use printable characters")
+    return given if given and given != "none" else str(uuid.uuid4())
+
+
+def _nproc(text: str) -> int:
+    if text == "cpu":
+        return len(os.sched_getaffinity(0))
+    if text.isidentifier():
+        return int(machine.ask_devices(f"--nproc-per-node {text}", "count", text))
+    if "," in text:
+        raise Refusal(f"--nproc-per-node {text}: give one number")
+    return _numbers("--nproc-per-node", [text], 1, MAX_RANKS)[0]
+
+
+def _numbers(flag: str, lists: list[str], low: int, high: int) -> list[int]:
+    words = [word.strip() for text in lists for word in text.split(",")]
+    for word in words:
+        if not re.fullmatch("[0-9]{1,9}", word) or not low <= int(word) <= high:
+            raise Refusal(f"{flag}: {word!r} is not a whole number from {low} to {high}")
+    return [int(word) for word in words]
+
+
+def _seconds(variables: Mapping[str, str], name: str, default: float) -> float:
+    try:
+        return seconds(variables[name]) if variables.get(name) else default
+    except argparse.ArgumentTypeError as error:
+        raise Refusal(f"{name}: {error}") from None
+
+
+def _store_address(flags: argparse.Namespace, notices: list[str]) -> tuple[str, int]:
+    """Where the first attempt's store listens. Port 0 is any free one."""
+    nodes = re.fullmatch("([0-9]{1,9})(?::([0-9]{1,9}))?", flags.nnodes or "1")
+    if not nodes or not 0 < int(nodes[1]) <= int(nodes[2] or nodes[1]):
+        raise Refusal(f"--nnodes {flags.nnodes}: give N or MIN:MAX, with 0 < MIN <= MAX")
+    if int(nodes[2] or nodes[1]) > 1:
+        raise Refusal(f"--nnodes {flags.nnodes}: regroup runs on one node; use torchrun for more")
+    backend = flags.rdzv_backend or "static"
+    if backend not in ("static", "c10d", "etcd", "etcd-v2"):
+        raise Refusal(f"--rdzv-backend {backend}: give static, c10d, etcd or etcd-v2")
+    if flags.rdzv_conf and not all(re.fullmatch("[^=]+=.+", x) for x in flags.rdzv_conf.split(",")):
+        raise Refusal(f"--rdzv-conf {flags.rdzv_conf}: give KEY=VALUE,KEY=VALUE")
+    endpoint = re.fullmatch(r"(\[.+\]|[^:]*)(?::([^:]*))?", flags.rdzv_endpoint or "")
+    if not endpoint:
+        raise Refusal(f"--rdzv-endpoint {flags.rdzv_endpoint}: give HOST:PORT, or [IPv6]:PORT")
+    host, port = flags.master_addr, flags.master_port
+    if flags.rdzv_endpoint:
+        host, port = endpoint[1].strip("[]"), endpoint[2]
+    port = None if port is None else _numbers("the port", [str(port)], 0, 65535)[0]
+    if flags.standalone or backend != "static":
+        unused = ("rdzv_endpoint", "master_addr", "master_port", "node_rank")
+        names = [f"--{name.replace('_', '-')}" for name in unused if getattr(flags, name)]
+        names += [f"--rdzv-backend {backend}"] if backend.startswith("etcd") else []
+        if names:
+            notices.append(f"{', '.join(names)}: no effect; one node uses a free port on loopback")
+        return "127.0.0.1", 0
+    if flags.node_rank:
+        raise Refusal(f"--node-rank {flags.node_rank}: a job on one node has only node 0")
+    if flags.rdzv_endpoint and port is None:
+        raise Refusal(f"--rdzv-endpoint {flags.rdzv_endpoint}: add a port, as in HOST:29500")
+    if host and not _is_loopback(host):
+        notices.append(f"the address {host} has no effect: a job on one node talks over loopback")
+        host = None
+    return host or "127.0.0.1", port or 0
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _stop_signals(names: str, notices: list[str]) -> tuple[int, ...]:
+    found = []
+    for name in filter(None, (name.strip() for name in names.split(","))):
+        if name in ("SIGUSR1", "SIGUSR2"):
+            notices.append(f"{name} is always passed on to the ranks, and does not stop the job")
+        elif name in signal.Signals.__members__ and name not in _NEVER_STOPS:
+            found.append(int(signal.Signals[name]))
+        else:
+            notices.append(f"--signals-to-handle: {name} cannot be handled, and is left out")
+    return tuple(found)
+
+
+_NEVER_STOPS = ("SIGKILL", "SIGSTOP", "SIGTSTP", "SIGCONT", "SIGCHLD", "SIGCLD", "SIGPIPE")
+
+
+def _preload(lists: list[str]) -> tuple[str, ...]:
+    names = [name.strip() for text in lists for name in text.split(",") if name.strip()]
+    for name in names:
+        if not all(part.isidentifier() for part in name.removeprefix("-").split(".")):
+            raise Refusal(f"--preload {name}: give the names of modules, like scipy,torch.onnx")
+    wanted = (name for name in (*_DEFAULT_PRELOAD, *names) if f"-{name}" not in names)
+    return tuple(dict.fromkeys(name for name in wanted if not name.startswith("-")))
+
+
+def _visible_devices(nproc: int, variables: Mapping[str, str]) -> tuple[str, ...]:
+    visible = variables.get("CUDA_VISIBLE_DEVICES")
+    devices = list(map(str, range(nproc))) if visible is None else visible.split(",")
+    if len(devices) < nproc:
+        raise Refusal(
+            f"--virtual-local-rank: CUDA_VISIBLE_DEVICES={visible} names under {nproc} GPUs"
+        )
+    return tuple(device.strip() for device in devices[:nproc])
+
+
+def _cpus(mode: str | None, nproc: int) -> tuple[tuple[int, ...], ...] | None:
+    if mode is None:
+        return None
+    return tuple(map(tuple, machine.ask_devices("--numa-binding", "cpus", mode, str(nproc))))
+
+
+def _fault(text: str, nproc: int) -> Fault:
+    try:
+        fault = parse_fault(text)
+    except ValueError as error:
+        raise Refusal(f"--inject {text}: {error}") from None
+    if fault.rank is not None and fault.rank >= nproc:
+        raise Refusal(f"--inject {text}: the ranks are 0 to {nproc - 1}")
+    return fault
+
+
+def _logs(
+    flags: argparse.Namespace, nproc: int, variables: Mapping[str, str], notices: list[str]
+) -> LogSpec:
+    shown = None
+    if flags.local_ranks_filter:
+        shown = frozenset(
+            _numbers("--local-ranks-filter", [flags.local_ranks_filter], 0, MAX_RANKS)
+        )
+    logs = LogSpec(
+        directory=os.path.abspath(flags.log_dir) if flags.log_dir else None,
+        redirects=_masks("--redirects", flags.redirects or "0", nproc),
+        tee=_masks("--tee", flags.tee or "0", nproc),
+        console_ranks=shown,
+        stdout_filters=_texts(flags.duplicate_stdout_filters),
+        stderr_filters=_texts(flags.duplicate_stderr_filters),
+        prefix=variables.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or LogSpec().prefix,
+    )
+    if logs.directory == os.devnull and (any(logs.redirects) or any(logs.tee) or shown):
+        notices.append("--log-dir /dev/null: all output goes to the console as it is")
+    elif (logs.stdout_filters or logs.stderr_filters) and not any(logs.tee):
+        notices.append("the --duplicate-*-filters have no effect without --tee")
+    return logs
+
+
+def _masks(flag: str, text: str, nproc: int) -> tuple[int, ...]:
+    if re.fullmatch("[0-3]", text):
+        return (int(text),) * nproc
+    pairs = [re.fullmatch("([0-9]{1,9}):([0-3])", item.strip()) for item in text.split(",")]
+    if not all(pairs):
+        raise Refusal(f"{flag} {text}: give 0, 1, 2 or 3, or one for each rank, like 0:1,1:3")
+    masks = {int(pair[1]): int(pair[2]) for pair in pairs if pair}
+    return tuple(masks.get(rank, 0) for rank in range(nproc))
+
+
+def _texts(text: str | None) -> tuple[str, ...]:
+    """Separated by commas; two in a row stand for a comma."""
+    items = text.replace(",,", "\0").split(",") if text else []
+    return tuple(item.replace("\0", ",") for item in items)

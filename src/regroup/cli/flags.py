@@ -1,0 +1,161 @@
+"""The grammar of `regroup run`: torchrun's flags, spellings and PET_* variables, and our own."""
+
+import argparse
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from regroup.cli.parser import Parser, count, seconds
+from regroup.core.spec import Refusal
+
+_SWITCH: dict[str, Any] = {"action": "store_true"}
+_NOT_FROM_VARIABLES = ("logs_specs", "numa_binding")  # As in torchrun.
+_UNUSED = "accepted; it has no meaning here"
+
+# Name, help, and argparse's options. Every default is None, so that we know what was given.
+_TORCHRUN: list[tuple[str, str, dict[str, Any]]] = [
+    ("--nproc-per-node", "ranks to start: a number, cpu, gpu, xpu or auto (default 1)", {}),
+    ("--nnodes", "N or MIN:MAX; only 1 is supported", {}),
+    ("--max-restarts", "restarts after failures, for the whole job (default 0)", {"type": count}),
+    ("--standalone", "pick a free port, whatever the other flags say", _SWITCH),
+    ("--rdzv-backend", "static or c10d", {}),
+    ("--rdzv-endpoint", "HOST:PORT; under static, the first attempt's store", {}),
+    ("--rdzv-id", "the job's id (default: a new one)", {}),
+    ("--rdzv-conf", _UNUSED, {}),
+    ("--master-addr", "a loopback address for the store (default 127.0.0.1)", {}),
+    ("--master-port", "the first attempt's port (default: a free one)", {"type": count}),
+    ("--node-rank", "only 0 is supported", {"type": count}),
+    ("--local-addr", _UNUSED, {}),
+    ("--monitor-interval", _UNUSED, {"type": seconds}),
+    ("--start-method", _UNUSED, {"choices": ["spawn", "fork", "forkserver"]}),
+    ("--event-log-handler", _UNUSED, {}),
+    ("--role", "the workers' role name (default 'default')", {}),
+    ("-m --module", "run SCRIPT as a module, like `python -m`", _SWITCH),
+    ("--no-python", "run SCRIPT as a program", _SWITCH),
+    ("--run-path", "run SCRIPT as a script, with an error file as @record writes it", _SWITCH),
+    ("--log-dir", "where logs and error files go; /dev/null for none", {}),
+    ("-r --redirects", "to files only: 1 stdout, 2 stderr, 3 both; or by rank, 0:1,1:3", {}),
+    ("-t --tee", "to files and the console; the same forms", {}),
+    ("--local-ranks-filter", "the ranks that reach the console, like 0,2", {}),
+    ("--duplicate-stdout-filters", "copy teed lines with these texts to one file", {}),
+    ("--duplicate-stderr-filters", "the same for stderr", {}),
+    ("--logs-specs", _UNUSED, {}),
+    (
+        "--numa-binding",
+        "bind each rank to the cores near its GPU",
+        {"choices": ["node", "socket", "exclusive", "core-complex"]},
+    ),
+    ("--signals-to-handle", "those that stop the job (SIGTERM,SIGINT,SIGHUP,SIGQUIT)", {}),
+    ("--shutdown-timeout", "seconds between a stop and SIGKILL (default 30)", {"type": seconds}),
+    ("--virtual-local-rank", "LOCAL_RANK=0 for all, and one visible GPU each", _SWITCH),
+]
+_OURS: list[tuple[str, str, dict[str, Any]]] = [
+    ("--report", "keep a JSON report in this file", {"metavar": "FILE"}),
+    ("--cold", "start a new interpreter for every worker", _SWITCH),
+    (
+        "--preload",
+        "more modules to import once for all workers; -MOD leaves a default one out",
+        {"metavar": "MOD[,MOD]", "action": "append"},
+    ),
+    (
+        "--no-restart-on",
+        "exit statuses that end the job whatever the budget",
+        {"metavar": "CODE[,CODE]", "action": "append"},
+    ),
+    (
+        "--inject",
+        "a fault on purpose, like kill:rank=1,after=5 or raise:rank=any,every=30",
+        {"metavar": "SPEC", "action": "append"},
+    ),
+]
+
+
+def parse(
+    arguments: Sequence[str], variables: Mapping[str, str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """The flags, and the script with its arguments."""
+    parser = Parser(
+        prog="regroup run",
+        usage="regroup run [FLAGS] SCRIPT [ARGUMENTS...]",
+        description="Run a job as torchrun would. A variable such as PET_MAX_RESTARTS sets the"
+        " default of its flag, and underscores may stand for the dashes inside a flag.",
+        allow_abbrev=False,
+    )
+    takes_value = {"--help": False, "-h": False}
+    for title, flags in (("torchrun's flags", _TORCHRUN), ("regroup's own", _OURS)):
+        group = parser.add_argument_group(title)
+        for names, purpose, options in flags:
+            shown = options if options is _SWITCH or "choices" in options else {"metavar": "X"}
+            group.add_argument(*names.split(), help=purpose, default=None, **(shown | options))
+            takes_value |= dict.fromkeys(names.split(), options is not _SWITCH)
+    given, command = _split(list(arguments), takes_value)
+    found = parser.parse_args(given)
+    for flag in (flag for flag in takes_value if flag.startswith("--") and flag != "--help"):
+        name = flag[2:].replace("-", "_")
+        variable = f"PET_{name.upper()}"
+        if (
+            getattr(found, name) is None
+            and variable in variables
+            and name not in _NOT_FROM_VARIABLES
+        ):
+            value = _from_variable(parser, flag, takes_value[flag], variable, variables[variable])
+            setattr(found, name, getattr(value, name))
+    if not command:
+        parser.error("name the script to run")
+    return found, command
+
+
+def _from_variable(
+    parser: Parser, flag: str, takes_value: bool, variable: str, value: str
+) -> argparse.Namespace:
+    if takes_value:
+        try:
+            return parser.parse_args([f"{flag}={value}"] if value else [])
+        except Refusal as refusal:
+            raise Refusal(f"{variable}: {refusal}") from None
+    word = value.strip().lower()
+    if word in ("", "false", "no", "off") or re.fullmatch("0+", word):
+        return parser.parse_args([])
+    if word in ("true", "yes", "on") or re.fullmatch("-?[0-9]+", word):
+        return parser.parse_args([flag])
+    raise Refusal(f"{variable}={value!r}: give 1 or 0")
+
+
+def _split(words: list[str], takes_value: Mapping[str, bool]) -> tuple[list[str], list[str]]:
+    """Stop at the script: argparse would try to match the script's own flags to ours."""
+    given = []
+    while words and words[0].startswith("-") and words[0] not in ("-", "--"):
+        word = words.pop(0)
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            flag = _complete(name, takes_value)
+            word, wants = flag + equals + value, takes_value[flag] and not equals
+        else:
+            wants = re.fullmatch("-m*[rt]", word) is not None
+        if wants and words and not words[0].startswith("--"):
+            word += ("=" if word.startswith("--") else "") + words.pop(0)
+        given.append(word)
+    if words[:1] == ["--"]:
+        del words[0]
+    elif words[1:2] == ["--"]:
+        del words[1]
+    return given, words
+
+
+def _complete(name: str, flags: Mapping[str, bool]) -> str:
+    """A prefix that torchrun accepts keeps its meaning, whichever flags of our own we add."""
+    dashed = name.replace("_", "-")
+    if dashed in flags:
+        return dashed
+    matches = [flag for flag in flags if flag.startswith(dashed)]
+    ours = {names for names, _, _ in _OURS}
+    matches = [flag for flag in matches if flag not in ours] or matches
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise Refusal(f"{name} could be {' or '.join(matches)}; write more of it")
+    import difflib
+
+    near = difflib.get_close_matches(dashed, list(flags), n=1, cutoff=0.75)
+    mend = f"did you mean {near[0]}?" if near else "a script's own flags go after the script"
+    raise Refusal(f"there is no flag {name}; {mend}")

@@ -1,0 +1,56 @@
+"""Building a group so that it can be given up.
+
+Nothing frees torch's constructors from a peer that comes halfway or a store that is not there, so
+they run on a thread of their own, which an abort leaves behind.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from regroup.comm import flag
+from regroup.comm.threads import Call
+
+_building: set[Call] = set()
+
+
+def current_device() -> int | None:
+    """Never the first CUDA call: that would make a context."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+
+def on_device(device: int | None, function: Callable[[], Any]) -> Callable[[], Any]:
+    """A new thread starts on GPU 0, and its first CUDA call would leave a context there."""
+
+    def call() -> Any:
+        if device is not None:
+            torch.cuda.set_device(device)
+        return function()
+
+    return call
+
+
+def build(function: Callable[[], Any]) -> Any:
+    """`function()`, or Aborted as soon as the attempt is."""
+    flag.check()
+    call = Call(on_device(current_device(), function))
+    try:
+        _building.add(call)
+        flag.check()  # An abort may have come before it could see this call.
+        call.wait()
+        flag.check()
+    except BaseException:
+        call.abandon()
+        raise
+    finally:
+        _building.discard(call)
+    error, call.error = call.error, None
+    if error is not None:
+        raise error
+    return call.result
+
+
+def abandon_all() -> None:
+    for call in list(_building):
+        call.abandon()

@@ -1,0 +1,109 @@
+"""Aborting every group of this process, and leaving torch as if it had never had one."""
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Callable
+
+from torch.distributed import ProcessGroup
+from torch.distributed import distributed_c10d as c10d
+
+from regroup.comm import construction, flag, gloo
+from regroup.comm.notes import notes
+from regroup.comm.threads import Call, wait_all
+
+ABORT_TIMEOUT_S = 10.0
+
+torch_destroy = c10d.destroy_process_group
+devices: dict[str, int | None] = {}  # By group name: where its builder stood.
+_claims: dict[int, "_Claim"] = {}
+
+
+class _Claim:
+    """Whoever first puts one in `_claims` aborts that group."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group = group  # Keeps its id from being used again.
+        self.call: Call | None = None
+
+
+def live() -> list[ProcessGroup]:
+    return list(c10d._world.pg_names)
+
+
+def count_collectives() -> int:
+    total = 0
+    for group in live():
+        with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
+            total += group._get_sequence_number_for_group()
+    return total
+
+
+def abort_all() -> None:
+    """Start the aborts; the flag is already set. Waits for neither a peer nor a device."""
+    construction.abandon_all()
+    # One thread for each: a kernel of one group can block the abort of another until its own.
+    for group, name in list(c10d._world.pg_names.items()):
+        claim = _Claim(group)
+        if _claims.setdefault(id(group), claim) is claim:
+            bound = getattr(group, "bound_device_id", None)
+            device = bound.index if bound and bound.type == "cuda" else devices.get(name)
+            claim.call = Call(construction.on_device(device, _abort_of(group)))
+    gloo.cut_connections()
+
+
+def _abort_of(group: ProcessGroup) -> Callable[[], None]:
+    abort = getattr(group, "abort", None)
+    return abort or getattr(group, "shutdown", None) or (lambda: torch_destroy(group))
+
+
+def note_leaving() -> None:
+    notes.left_at = time.monotonic()
+    notes.collectives += count_collectives()
+
+
+def tear_down(reason: str, timeout_s: float = ABORT_TIMEOUT_S) -> bool:
+    """Abort all groups and forget them. False if an abort was still stuck at the timeout."""
+    if live():
+        note_leaving()
+    flag.raise_flag(reason)
+    abort_all()
+    calls = [claim.call for claim in list(_claims.values()) if claim.call]
+    finished = wait_all(calls, timeout_s)
+    if not finished:
+        warnings.warn(
+            f"regroup: a process group's abort did not return within {timeout_s:g} s and was left"
+            " behind. Its device may be unusable until this process ends.",
+            stacklevel=2,
+        )
+    _forget()
+    return finished
+
+
+def _forget() -> None:
+    groups = live()
+    # With no names left, torch's own routine clears its registries and calls no group.
+    c10d._world.pg_names.clear()
+    if c10d.is_initialized():
+        getattr(c10d, "_abort_process_group", torch_destroy)()
+    for group in groups:  # A construction that failed halfway leaves these.
+        for registry in ("pg_map", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
+            getattr(c10d._world, registry).pop(group, None)
+    c10d._world.tags_to_pg.clear()
+    c10d._unregister_all_process_groups()
+    c10d._world.group_count = 0
+    _claims.clear()
+    devices.clear()
+    restore_excepthook()
+    Call(groups.clear)  # A group's destructor joins its threads.
+
+
+def restore_excepthook() -> None:
+    """Every `init_process_group` wraps it once more, to add the rank to each line."""
+    while getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
+        hook = sys.excepthook
+        cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+        if "old_hook" not in cells:
+            return
+        sys.excepthook = cells["old_hook"].cell_contents

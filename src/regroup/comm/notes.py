@@ -1,0 +1,17 @@
+"""What the hooks in torch have seen in this attempt. The probe reads it; it needs no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass
+class Notes:
+    hooked: bool = False
+    began_group: bool = False
+    left_at: float | None = None
+    collectives: int = 0  # Of groups that have gone.
+    on_joining: Callable[[], None] = lambda: None
+    on_joined: Callable[[], None] = lambda: None
+
+
+notes = Notes()

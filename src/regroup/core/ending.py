@@ -1,0 +1,149 @@
+"""How a node ends its ranks. Each rung has a deadline, after which the next one is taken.
+
+    after a failure:  abort --> SIGTERM --> SIGKILL --> give up on the keeper
+    on a stop:        the stop's signal --> SIGKILL --> give up on the keeper
+
+A rank that takes the abort is spared the SIGTERM, so that its `finally` blocks can finish.
+"""
+
+import math
+import signal
+
+from msgspec.structs import replace
+
+from regroup.core import messages as m
+from regroup.core import node_state as n
+from regroup.core import protocol as p
+from regroup.core.node_state import Node, Phase, Rank, Step
+from regroup.core.text import name_ranks, signal_name
+
+ABORT_S = 1.0  # To take the abort.
+VICTIM_EXIT_S = 3.0  # For a victim's threads and atexit handlers, once its script has ended.
+KEEPER_S = 5.0  # On top of the keeper's own deadlines.
+REMIND_AFTER_S = 3.0
+# Closing the store frees whoever waits on it, but torch then logs a C++ stack. Most go sooner.
+STORE_S = 0.25
+
+
+def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
+    if node.phase is not Phase.RUNNING:
+        return node, []
+    node = _begin(replace(node, verdict=verdict), now)
+    reason = "the attempt was ended"
+    if verdict:
+        incident = verdict.incident
+        who = "the job" if incident.rank is None else f"rank {incident.rank}"
+        reason = f"{who} failed: {incident.summary}"
+    living = [rank for rank in node.ranks if rank.alive]
+    aborts = [n.TellProbes(rank.worker, m.Abort(reason)) for rank in living if rank.probes]
+    ranks = (replace(rank, term_at=_term_at(node, rank, now)) for rank in living)
+    return replace(node.having(ranks), close_store_at=now + STORE_S), [*aborts]
+
+
+def stop(node: Node, signum: int, now: float) -> Step:
+    node = replace(node, stop=signum)
+    if node.phase is Phase.IDLE:
+        return node, []
+    node = replace(_begin(node, now), remind_at=math.inf)
+    again = " Press Ctrl-C again to kill them." if signum == signal.SIGINT else ""
+    text = f"{signal_name(signum)}: the ranks have {node.spec.grace_s:g} s to stop.{again}"
+    return node, [n.Say(text), *(_signal(node, r, signum) for r in node.ranks if not r.swept)]
+
+
+def kill(node: Node, now: float) -> Step:
+    left = [rank for rank in node.ranks if not rank.swept]
+    kills: list[n.Action] = [n.TellKeeper(rank.worker, m.Kill(everything=True)) for rank in left]
+    return node.having(_killed(node, rank, now) for rank in left), kills
+
+
+def testified(node: Node, rank: Rank, now: float) -> Rank:
+    if _aborting(node) and rank.evidence.testimony.ended_at is not None:
+        return replace(rank, term_at=_term_at(node, rank, now))
+    return rank
+
+
+def detached(node: Node, rank: Rank, now: float) -> Rank:
+    """A wrapper script must not go on to its next line after its Python was aborted."""
+    if _aborting(node) and not rank.evidence.testimony.own and not rank.probes:
+        return replace(rank, term_at=now)
+    return rank
+
+
+def deadline(node: Node) -> float:
+    if node.phase is not Phase.ENDING:
+        return math.inf
+    moments = (min(r.term_at, r.kill_at, r.give_up_at) for r in node.ranks if not r.swept)
+    return min(node.remind_at, node.close_store_at, *moments)
+
+
+def escalate(node: Node, now: float) -> Step:
+    if now < deadline(node):
+        return node, []
+    actions: list[n.Action] = []
+    changed, overdue = [], []
+    for rank in node.ranks:
+        if rank.swept:
+            continue
+        if now >= rank.give_up_at:
+            changed.append(replace(rank, swept=True))
+            actions.append(n.GiveUp(rank.worker))
+        elif now >= rank.kill_at:
+            changed.append(_killed(node, rank, now))
+            actions.append(n.TellKeeper(rank.worker, m.Kill()))
+            overdue += [rank.evidence.rank] if rank.alive else []
+        elif now >= rank.term_at:
+            changed.append(replace(rank, term_at=math.inf))
+            actions += [_signal(node, rank, signal.SIGTERM)] if rank.alive else []
+    if overdue:
+        text = f"killing {name_ranks(overdue)} after {node.spec.grace_s:g} s (--shutdown-timeout)"
+        actions.append(n.Say(text))
+    if now >= node.close_store_at:
+        node = replace(node, close_store_at=math.inf)
+        actions.append(n.CloseStore())
+    if now >= node.remind_at:
+        node = replace(node, remind_at=math.inf)
+        actions += _remind(node)
+    return node.having(changed), actions
+
+
+def _aborting(node: Node) -> bool:
+    return node.phase is Phase.ENDING and node.stop is None
+
+
+def _begin(node: Node, now: float) -> Node:
+    if node.phase is Phase.ENDING:
+        return node
+    ranks = (replace(rank, kill_at=now + node.spec.grace_s) for rank in node.ranks)
+    return replace(
+        node.having(ranks), phase=Phase.ENDING, inquiry=None, remind_at=now + REMIND_AFTER_S
+    )
+
+
+def _term_at(node: Node, rank: Rank, now: float) -> float:
+    if not rank.probes:
+        return now
+    said = rank.evidence.testimony
+    if said.ended_at is None:
+        return now + ABORT_S
+    victim = said.raised is not None and said.raised.nature != "own"
+    return now + VICTIM_EXIT_S if victim else math.inf
+
+
+def _killed(node: Node, rank: Rank, now: float) -> Rank:
+    give_up_at = min(rank.give_up_at, now + node.spec.unkillable_s + KEEPER_S)
+    return replace(rank, term_at=math.inf, kill_at=math.inf, give_up_at=give_up_at)
+
+
+def _signal(node: Node, rank: Rank, signum: int) -> n.Action:
+    if node.spec.mode != "program":
+        return n.TellKeeper(rank.worker, m.Signal(signum))
+    grace_s = node.spec.grace_s if node.stop is not None else 0.0
+    return n.TellKeeper(rank.worker, m.Signal(signum, rank.probes, True, grace_s))
+
+
+def _remind(node: Node) -> list[n.Action]:
+    slow = [rank.evidence.rank for rank in node.ranks if rank.alive]
+    if not slow or node.verdict is None:
+        return []
+    wait = f"{name_ranks(slow)} may take up to {node.spec.grace_s:g} s to clean up"
+    return [n.Say(f"attempt {node.attempt} has failed; {wait}, and then the cause is shown")]

@@ -1,0 +1,17 @@
+"""The exceptions that scripts meet."""
+
+
+class Aborted(BaseException):
+    """The step is void on every rank. Not an Exception, so `except Exception` lets it pass."""
+
+    __module__ = "regroup"
+
+    def __init__(self, reason: str = "aborted") -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class InjectedFault(RuntimeError):
+    """What `--inject raise` raises."""
+
+    __module__ = "regroup"

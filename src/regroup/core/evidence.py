@@ -1,0 +1,72 @@
+"""What is known about a rank. Moments are read from its node's monotonic clock."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from regroup.core.record import Record
+
+# "own" is a fault of the rank's. The rest are what a rank gets when it is not the cause.
+Nature = Literal["own", "lost-contact", "aborted", "interrupted", "debugger-quit"]
+
+_LOST_CONTACT = re.compile(
+    r"gloo/transport/\S+\] .*(Connection (closed|reset|refused)|Broken pipe|Socket (un|closed)"
+    r"|Read error|writev|pair closure)"
+    r"|connectFullMesh failed"
+    r"|NCCL communicator was aborted|ncclRemoteError|remote process exited"
+)
+
+
+class Raised(Record, frozen=True):
+    summary: str
+    traceback: str
+    nature: Nature = "own"  # Of the first exception in its chain that is not the rank's own.
+    at: float = 0.0
+    exit_status: int | None = None  # For a SystemExit.
+    handling: str | None = None  # An error of its own that it was handling when that one came.
+    own_error: bool = True  # The last exception is a new one, not the same under another name.
+
+
+class Testimony(Record, frozen=True):
+    """What a probe says of its process."""
+
+    own: bool = True  # False for a Python that a wrapper script started.
+    raised: Raised | None = None  # What ended `__main__`, or what it is handling now.
+    ended_at: float | None = None  # When `__main__` finished unwinding.
+    status: int | None = None  # What the process will exit with, where that can be seen.
+    left_at: float | None = None  # When it gave up its default process group.
+    aborted: Raised | None = None  # Its call of `regroup.abort`.
+    collectives: int = 0  # How many it has finished in this attempt.
+    waiting: bool = False
+
+
+class Death(Record, frozen=True):
+    status: int  # As subprocess gives it: -N for signal N.
+    at: float = 0.0
+    stack: str = ""  # What faulthandler wrote.
+    out_of_memory: bool = False  # The cgroup's count of OOM kills rose in this attempt.
+    keeper_lost: bool = False
+
+
+class RankEvidence(Record, frozen=True):
+    rank: int
+    host: str = ""
+    pid: int = 0
+    testimony: Testimony = Testimony()
+    death: Death | None = None
+    injected: bool = False
+
+
+def nature_of(types: Sequence[str], message: str) -> Nature:
+    """Class one exception by the full names of its class and bases, and by its words."""
+    if "regroup.Aborted" in types:
+        return "aborted"
+    if "builtins.KeyboardInterrupt" in types:
+        return "interrupted"
+    if "bdb.BdbQuit" in types:
+        return "debugger-quit"
+    if "torch.distributed.DistNetworkError" in types:
+        return "lost-contact"
+    if "builtins.RuntimeError" in types and _LOST_CONTACT.search(message):
+        return "lost-contact"
+    return "own"

@@ -1,0 +1,35 @@
+"""One failure, however many ranks it takes down. These are the report's keys."""
+
+from typing import Literal
+
+import msgspec
+
+Kind = Literal["exception", "exit", "signal", "hang", "mismatch", "abort", "node-lost"]
+Rung = Literal["in-process", "warm", "cold", "none"]
+
+
+class OtherError(msgspec.Struct, frozen=True):
+    """An error that is neither the cause nor a mere loss of contact with it."""
+
+    ranks: tuple[int, ...]
+    summary: str
+    traceback: str
+
+
+class Incident(msgspec.Struct, frozen=True, kw_only=True):
+    attempt: int = 0
+    kind: Kind
+    rank: int | None = None
+    host: str | None = None
+    summary: str
+    traceback: str | None = None
+    victims: tuple[int, ...] = ()
+    recovery: Rung = "none"
+    downtime_s: float | None = None
+    pid: int | None = None
+    ranks: tuple[int, ...] = ()  # Every rank that failed in these same words.
+    status: int = 1  # What the launcher exits with if this ends the job.
+    notes: tuple[str, ...] = ()
+    other_errors: tuple[OtherError, ...] = ()
+    injected: bool = False
+    restartable: bool = True  # False when the user asked for the end, as by quitting a debugger.

@@ -1,0 +1,162 @@
+"""What the processes of one node say to each other. Paths are bytes: they need not be UTF-8."""
+
+from regroup.core.evidence import Death, Testimony
+from regroup.core.record import Record
+
+# Agent and template.
+
+
+class Load(Record, frozen=True):
+    """The template's first order: what to import, and how its workers run the command."""
+
+    address: str
+    mode: str
+    python: str
+    preload: tuple[str, ...]
+    unkillable_s: float
+
+
+class ForkWorker(Record, frozen=True):
+    """Carries the keeper's channel."""
+
+    worker: int
+
+
+class ForkStore(Record, frozen=True):
+    """Carries the store's channel and its listening socket."""
+
+
+class RemoveAtEnd(Record, frozen=True):
+    """A temporary folder, to remove if the agent dies before it can."""
+
+    folder: bytes
+
+
+class Loaded(Record, frozen=True):
+    cold_reason: str = ""
+
+
+class LoadFailed(Record, frozen=True):
+    reason: str
+    status: int
+
+
+ToTemplate = Load | ForkWorker | ForkStore | RemoveAtEnd
+FromTemplate = Loaded | LoadFailed
+
+# Agent and keeper.
+
+
+class Start(Record, frozen=True):
+    """Run an attempt. An empty path leaves that stream on the console."""
+
+    rank: int
+    environment: dict[bytes, bytes]
+    stdout: bytes = b""
+    stderr: bytes = b""
+    cold: bool = False
+    cpus: tuple[int, ...] = ()
+
+
+class Signal(Record, frozen=True):
+    """Ask the rank to end. It goes to `pids`, else to a program's group, else to the worker."""
+
+    signum: int
+    pids: tuple[int, ...] = ()
+    group: bool = False
+    grace_s: float = 0.0  # How long those who got it are spared once the worker has gone.
+
+
+class Warn(Record, frozen=True):
+    """Pass on an early warning, unless the rank has had it from its sender or would die of it."""
+
+    signum: int
+    pids: tuple[int, ...] = ()
+    group: bool = False
+
+
+class Kill(Record, frozen=True):
+    """SIGKILL for the worker; with `everything`, at once for its descendants too."""
+
+    everything: bool = False
+
+
+class Pause(Record, frozen=True):
+    paused: bool
+
+
+class Forked(Record, frozen=True):
+    pid: int
+    keeper: int = 0
+
+
+class Unheard(Record, frozen=True):
+    """The rank has no handler for this warning."""
+
+    signum: int
+
+
+class Died(Record, frozen=True):
+    death: Death
+
+
+class Swept(Record, frozen=True):
+    """The keeper's last word. `stuck` describes the processes that SIGKILL did not end."""
+
+    stuck: tuple[str, ...] = ()
+
+
+ToKeeper = Start | Signal | Warn | Kill | Pause
+FromKeeper = Forked | Unheard | Died | Swept
+
+# Agent and probe.
+
+
+class Attached(Record, frozen=True):
+    """A probe's first word. Carries its abort flag's page, and the file for its stack dumps."""
+
+    worker: int
+    pid: int
+    own: bool
+    warm: bool
+
+
+class Joining(Record, frozen=True):
+    """The default process group is being built."""
+
+
+class Joined(Record, frozen=True):
+    """The default process group is built."""
+
+
+class Testified(Record, frozen=True):
+    """Sent when asked, and unasked when the script ends or calls `regroup.abort`."""
+
+    testimony: Testimony
+
+
+class Unwinding(Record, frozen=True):
+    """The main thread has taken the abort."""
+
+
+class WentCold(Record, frozen=True):
+    """The worker differs from a cold one. Unless `late`, it starts over cold by itself."""
+
+    reason: str
+    late: bool
+
+
+class Ask(Record, frozen=True):
+    """Send testimony."""
+
+
+class Abort(Record, frozen=True):
+    reason: str
+
+
+class Raise(Record, frozen=True):
+    """An injected exception."""
+
+
+FromProbe = Attached | Joining | Joined | Testified | Unwinding | WentCold
+ToProbe = Ask | Abort | Raise

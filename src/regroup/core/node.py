@@ -1,0 +1,265 @@
+"""The node's state machine: one machine's processes and their deadlines.
+
+    IDLE --StartAttempt--> RUNNING --EndAttempt or Stop--> ENDING
+      ^-----------------------+-------every rank swept-------+
+
+`decide` first notes an event in the state. Then every rule in `_RULES` looks at the new state and
+the time, and acts if its moment has come. So the order in which news arrives does not matter.
+"""
+
+import math
+import signal
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from regroup.core import ending, inquiry
+from regroup.core import messages as m
+from regroup.core import node_state as n
+from regroup.core import protocol as p
+from regroup.core.diagnosis import has_failed
+from regroup.core.evidence import RankEvidence, Testimony
+from regroup.core.faults import Plan, arm, fire
+from regroup.core.incident import Incident, Rung
+from regroup.core.node_state import Node, Phase, Rank, Step
+from regroup.core.spec import JobSpec
+from regroup.core.text import signal_name
+
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+STOCK_AFTER_S = 0.3  # Forking standbys sooner would take the cores from the recovery.
+GROUPLESS_AFTER_S = 10.0  # A script that has begun no group by then is taken to need none.
+
+
+def new_node(spec: JobSpec, host: str) -> Node:
+    return Node(spec, host, cold=spec.cold, plans=tuple(Plan(fault) for fault in spec.faults))
+
+
+def decide(node: Node, event: n.Event, now: float) -> Step:
+    node, actions = _note(node, event, now)
+    for rule in _RULES:
+        node, more = rule(node, now)
+        actions += more
+    return node, actions
+
+
+def deadline(node: Node, now: float) -> float:
+    """When the node next needs a Tick."""
+    moments = [inquiry.deadline(node, now), ending.deadline(node)]
+    if _healthy(node):
+        moments += [node.stock_at, node.arm_at]
+        moments += [plan.due for plan in node.plans if node.armed]
+    return min(moments)
+
+
+def _note(node: Node, event: n.Event, now: float) -> Step:
+    match event:
+        case m.Loaded():
+            node, actions = _go_cold(node, event.cold_reason) if event.cold_reason else (node, [])
+            return node, [*actions, n.TellJob(p.Ready())]
+        case m.LoadFailed():
+            return node, [n.Say(event.reason), n.TellJob(p.Broken(event.status))]
+        case p.StartAttempt():
+            return _start(node, event.attempt, now)
+        case p.Testify() if node.phase is Phase.RUNNING:
+            return inquiry.begin(node, event, now)
+        case p.Testify():
+            return node, [n.TellJob(p.Account(node.attempt, node.evidence))]
+        case p.EndAttempt():
+            node = replace(node, restarts=event.verdict.restarts) if event.verdict else node
+            return ending.abort(node, event.verdict, now)
+        case p.Stop():
+            return ending.stop(node, event.signum, now)
+        case n.Signalled():
+            return _signalled(node, event.signum, now)
+        case n.StoreLost() if _healthy(node):
+            lost = Incident(kind="signal", summary="the process that held the store was killed")
+            return replace(node, troubled=True), [n.TellJob(p.Trouble(node.attempt, lost))]
+        case n.FromWorker():
+            return _from_worker(node, event, now)
+    return node, []
+
+
+def _healthy(node: Node) -> bool:
+    return node.phase is Phase.RUNNING and not node.troubled
+
+
+def _go_cold(node: Node, reason: str) -> Step:
+    actions: list[n.Action] = [] if node.cold else [n.Say(f"starting workers cold: {reason}")]
+    return replace(node, cold=True), actions
+
+
+def _stock(node: Node) -> Step:
+    """Have a parked worker for every rank."""
+    new = range(node.workers_made, node.workers_made + node.spec.nproc - len(node.standbys))
+    node = replace(node, standbys=(*node.standbys, *new), workers_made=new.stop)
+    return node, [n.Fork(worker) for worker in new]
+
+
+def _start(node: Node, attempt: int, now: float) -> Step:
+    node, forks = _stock(node)
+    ranks = tuple(
+        Rank(worker, RankEvidence(number, node.host, node.pids.get(worker, 0)))
+        for number, worker in enumerate(node.standbys)
+    )
+    starts = [n.StartWorker(rank.worker, rank.evidence.rank, node.cold) for rank in ranks]
+    node = replace(
+        node,
+        phase=Phase.RUNNING,
+        attempt=attempt,
+        ranks=ranks,
+        standbys=(),
+        pids={},
+        troubled=False,
+        training=False,
+        verdict=None,
+        armed=False,
+        arm_at=now + GROUPLESS_AFTER_S if node.plans else math.inf,
+        stock_at=math.inf,
+        close_store_at=math.inf,
+    )
+    return node, [n.OpenAttempt(attempt), *forks, *starts]
+
+
+def _signalled(node: Node, signum: int, now: float) -> Step:
+    if signum in WARNINGS:
+        program = node.spec.mode == "program"
+        warnings: list[n.Action] = [
+            n.TellKeeper(rank.worker, m.Warn(signum, rank.probes, program))
+            for rank in node.ranks
+            if rank.alive
+        ]
+        return node, warnings or [n.Say(f"{signal_name(signum)} came while no rank was running")]
+    if node.stop is None:
+        return node, [n.TellJob(p.StopAsked(signum))]
+    # Schedulers repeat their SIGTERM. Only the keyboard's signals mean "now" the second time.
+    return ending.kill(node, now) if signum in (signal.SIGINT, signal.SIGQUIT) else (node, [])
+
+
+def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
+    worker, message = event.worker, event.message
+    if worker in node.standbys:
+        if isinstance(message, m.Forked):
+            return replace(node, pids={**node.pids, worker: message.pid}), []
+        return replace(node, standbys=tuple(w for w in node.standbys if w != worker)), []
+    rank = next((rank for rank in node.ranks if rank.worker == worker), None)
+    if rank is None or rank.swept:
+        return node, []
+    evidence = rank.evidence
+    actions: list[n.Action] = []
+    match message:
+        case m.Forked():
+            rank = replace(rank, evidence=replace(evidence, pid=message.pid))
+        case m.Attached():
+            if not has_failed(evidence):  # A wrapper's next Python starts with a clean record.
+                evidence = replace(evidence, testimony=Testimony(own=message.own))
+            probes = (*rank.probes, message.pid)
+            rank = replace(rank, evidence=evidence, probes=probes, warm=message.warm)
+        case n.Detached():
+            left = list(rank.probes)  # A worker that went cold attaches twice with one pid.
+            if message.pid in left:
+                left.remove(message.pid)
+            rank = ending.detached(node, replace(rank, probes=tuple(left)), now)
+        case m.Joining():
+            node, rank = replace(node, uses_groups=True), replace(rank, joining=True)
+        case m.Joined():
+            rank = replace(rank, joined=True)
+        case m.Testified():
+            newer = replace(evidence, testimony=message.testimony)
+            # An answer that the probe took earlier can arrive after the script's last words.
+            evidence = newer if has_failed(newer) or not has_failed(evidence) else evidence
+            rank = ending.testified(node, replace(rank, evidence=evidence, asked=False), now)
+        case m.Unwinding() if evidence.testimony.ended_at is None:
+            rank = replace(rank, term_at=math.inf)
+        case m.WentCold():
+            node, actions = _go_cold(node, message.reason)
+            if message.late:
+                actions.append(n.TellJob(p.Unfaithful(node.attempt)))
+        case m.Unheard():
+            text = f"{signal_name(message.signum)} was not passed to ranks that have no handler"
+            actions = [n.Say(text, once=True)]
+        case m.Died():
+            rank = replace(rank, evidence=replace(evidence, death=message.death))
+        case m.Swept():
+            rank = replace(rank, swept=True)
+            actions = [
+                n.Say(f"SIGKILL did not end {process} of rank {evidence.rank}; it is left behind")
+                for process in message.stuck
+            ]
+    return node.having([rank]), actions
+
+
+def _report_trouble(node: Node, now: float) -> Step:
+    if _healthy(node) and any(has_failed(rank.evidence) for rank in node.ranks):
+        return replace(node, troubled=True), [n.TellJob(p.Trouble(node.attempt))]
+    return node, []
+
+
+def _report_training(node: Node, now: float) -> Step:
+    if not _healthy(node) or node.training:
+        return node, []
+    if node.uses_groups:
+        up = all(rank.joined for rank in node.ranks)
+    else:
+        up = all(rank.probes or (node.cold and rank.evidence.pid) for rank in node.ranks)
+    if not up:
+        return node, []
+    rung: Rung = "warm" if all(rank.warm for rank in node.ranks) else "cold"
+    node = replace(node, training=True, stock_at=now + STOCK_AFTER_S)
+    return node, [n.TellJob(p.Training(node.attempt, rung))]
+
+
+def _restock(node: Node, now: float) -> Step:
+    if not _healthy(node) or now < node.stock_at:
+        return node, []
+    node = replace(node, stock_at=math.inf)
+    if node.restarts >= node.spec.max_restarts:
+        return node, []
+    node, forks = _stock(node)
+    return node, [n.ForkStore(), *forks]
+
+
+def _inject(node: Node, now: float) -> Step:
+    if not _healthy(node) or not node.plans:
+        return node, []
+    if not node.armed:
+        overdue = now >= node.arm_at
+        node = replace(node, arm_at=math.inf) if overdue else node
+        if not (all(rank.joined for rank in node.ranks) or (overdue and not node.uses_groups)):
+            return node, []
+        plans = tuple(arm(plan, now) for plan in node.plans)
+        node = replace(node, armed=True, arm_at=math.inf, plans=plans)
+    actions: list[n.Action] = []
+    for index, plan in enumerate(node.plans):
+        if now < plan.due:
+            continue
+        plan, number = fire(plan, now, list(range(len(node.ranks))), node.spec.run_id)
+        node = replace(node, plans=(*node.plans[:index], plan, *node.plans[index + 1 :]))
+        rank, kind = node.ranks[number], plan.fault.kind
+        if not rank.alive or (kind != "kill" and not rank.probes):
+            actions.append(n.Say(f"cannot inject {kind}: rank {number} is not running Python"))
+            continue
+        node = node.having([replace(rank, evidence=replace(rank.evidence, injected=True))])
+        if kind == "kill":
+            actions.append(n.TellKeeper(rank.worker, m.Signal(signal.SIGKILL)))
+        else:
+            actions.append(n.TellProbes(rank.worker, m.Raise()))
+    return node, actions
+
+
+def _report_cleared(node: Node, now: float) -> Step:
+    failed_unjudged = node.phase is Phase.RUNNING and node.troubled
+    if node.phase is Phase.IDLE or failed_unjudged or not all(r.swept for r in node.ranks):
+        return node, []
+    cleared = p.Cleared(node.attempt, node.evidence)
+    return replace(node, phase=Phase.IDLE), [n.CloseStore(), n.TellJob(cleared)]
+
+
+_RULES: tuple[Callable[[Node, float], Step], ...] = (
+    _report_trouble,
+    _report_training,
+    _restock,
+    _inject,
+    inquiry.conclude,
+    ending.escalate,
+    _report_cleared,
+)

@@ -1,0 +1,172 @@
+"""What a node knows, what can happen to it, and what it can order. `node` has the rules."""
+
+import math
+from collections.abc import Iterable, Mapping
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from regroup.core import messages as m
+from regroup.core import protocol as p
+from regroup.core.evidence import RankEvidence
+from regroup.core.faults import Plan
+from regroup.core.record import Record
+from regroup.core.spec import JobSpec
+
+
+class Phase(Enum):
+    IDLE = auto()
+    RUNNING = auto()
+    ENDING = auto()
+
+
+class Rank(Record, frozen=True):
+    """One rank of the current attempt."""
+
+    worker: int
+    evidence: RankEvidence
+    probes: tuple[int, ...] = ()  # The pids of its Pythons that are attached.
+    warm: bool = False
+    joining: bool = False
+    joined: bool = False
+    asked: bool = False  # Its testimony is awaited.
+    swept: bool = False
+    # The rungs by which it is ended. Each is a moment, or never.
+    term_at: float = math.inf
+    kill_at: float = math.inf
+    give_up_at: float = math.inf
+
+    @property
+    def alive(self) -> bool:
+        return self.evidence.death is None and not self.swept
+
+
+class Inquiry(Record, frozen=True):
+    """A Testify that has not been answered yet."""
+
+    since: float
+    linger: bool
+
+
+class Node(Record, frozen=True):
+    spec: JobSpec
+    host: str
+    phase: Phase = Phase.IDLE
+    attempt: int = -1
+    ranks: tuple[Rank, ...] = ()
+    standbys: tuple[int, ...] = ()  # Parked workers, forked ahead of the next attempt.
+    pids: Mapping[int, int] = {}  # Of each worker.
+    workers_made: int = 0
+    cold: bool = False
+    restarts: int = 0
+    troubled: bool = False
+    inquiry: Inquiry | None = None
+    uses_groups: bool = False  # Some rank of some attempt has begun to build a process group.
+    training: bool = False
+    verdict: p.Verdict | None = None
+    stop: int | None = None
+    plans: tuple[Plan, ...] = ()
+    armed: bool = False
+    arm_at: float = math.inf
+    stock_at: float = math.inf
+    remind_at: float = math.inf
+    close_store_at: float = math.inf
+
+    def having(self, ranks: Iterable[Rank]) -> "Node":
+        """This node, with newer records of some of its ranks."""
+        newer = {rank.evidence.rank: rank for rank in ranks}
+        return replace(self, ranks=tuple(newer.get(r.evidence.rank, r) for r in self.ranks))
+
+    @property
+    def evidence(self) -> tuple[RankEvidence, ...]:
+        return tuple(rank.evidence for rank in self.ranks)
+
+
+class Detached(Record, frozen=True):
+    """A probe's socket closed. That says nothing of the rank's life."""
+
+    pid: int
+
+
+class FromWorker(Record, frozen=True):
+    worker: int
+    message: m.FromKeeper | m.FromProbe | Detached
+
+
+class Signalled(Record, frozen=True):
+    signum: int
+
+
+class StoreLost(Record, frozen=True):
+    pass
+
+
+class Tick(Record, frozen=True):
+    pass
+
+
+Event = p.Decision | m.FromTemplate | FromWorker | Signalled | StoreLost | Tick
+
+
+class Fork(Record, frozen=True):
+    worker: int
+
+
+class ForkStore(Record, frozen=True):
+    """Have the next attempt's store ready."""
+
+
+class OpenAttempt(Record, frozen=True):
+    """Give the attempt its store and its log folders."""
+
+    attempt: int
+
+
+class CloseStore(Record, frozen=True):
+    pass
+
+
+class StartWorker(Record, frozen=True):
+    worker: int
+    rank: int
+    cold: bool
+
+
+class TellKeeper(Record, frozen=True):
+    worker: int
+    message: m.ToKeeper
+
+
+class TellProbes(Record, frozen=True):
+    worker: int
+    message: m.ToProbe
+
+
+class GiveUp(Record, frozen=True):
+    """The keeper does not answer: kill it and its tree from outside."""
+
+    worker: int
+
+
+class TellJob(Record, frozen=True):
+    fact: p.Fact
+
+
+class Say(Record, frozen=True):
+    text: str
+    once: bool = False
+
+
+Action = (
+    Fork
+    | ForkStore
+    | OpenAttempt
+    | CloseStore
+    | StartWorker
+    | TellKeeper
+    | TellProbes
+    | GiveUp
+    | TellJob
+    | Say
+)
+Step = tuple[Node, list[Action]]

@@ -1,0 +1,48 @@
+"""Python stacks: reading faulthandler's dumps, and showing what is the user's."""
+
+import re
+from collections.abc import Iterable
+
+from regroup.core.record import Record
+
+MAX_FRAMES = 100
+_THREAD = re.compile(r"^(Current thread|Thread) 0x[0-9a-f]+.*$", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_OURS = re.compile(r"/regroup/(worker|comm)/\w+\.py$|^<frozen runpy>$|/runpy\.py$")
+
+
+class Frame(Record, frozen=True, array_like=True):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+
+Stack = tuple[Frame, ...]  # Outermost first.
+
+
+def without_ours(frames: Iterable[Frame]) -> Stack:
+    """Leave out what started the script, and regroup's hooks."""
+    kept = [frame for frame in frames if not _OURS.search(frame.file)]
+    return tuple(kept[1:] if kept and kept[0].file == "<string>" else kept)[-MAX_FRAMES:]
+
+
+def read_dump(dump: str, crashed: bool) -> Stack:
+    """The stack of the thread that crashed if it ran Python, else that of the main thread."""
+    parts = _THREAD.split(dump)
+    threads = list(zip(parts[1::2], parts[2::2], strict=True))
+    current = [text for kind, text in threads if crashed and kind == "Current thread"]
+    text = (current or [text for _, text in threads] or [""])[-1]  # The oldest thread is last.
+    found = [Frame(file, int(line), function) for file, line, function in _FRAME.findall(text)]
+    return without_ours(reversed(found))
+
+
+def show(stack: Stack) -> str:
+    if not stack:
+        return ""
+    return "Stack (most recent call last):\n" + "".join(map(show_frame, stack))
+
+
+def show_frame(frame: Frame) -> str:
+    source = f"    {frame.source}\n" if frame.source else ""
+    return f'  File "{frame.file}", line {frame.line}, in {frame.function}\n{source}'

@@ -1,0 +1,45 @@
+"""The report: what every node makes of the job's decisions."""
+
+import msgspec
+from msgspec.structs import replace
+
+from regroup.core import protocol as p
+from regroup.core.incident import Incident
+
+FORMAT = 1
+
+
+class Story(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    run_id: str
+    outcome: p.Outcome = "running"
+    attempts: int = 0
+    incidents: tuple[Incident, ...] = ()
+    status: int | None = None
+
+
+def record(story: Story, decision: p.Decision, cold: bool) -> Story:
+    """`cold` is how new workers start: the rung of a restart that never got to train."""
+    match decision:
+        case p.StartAttempt():
+            story = replace(story, attempts=decision.attempt + 1)
+            return _revise(story, decision.attempt - 1, recovery="cold" if cold else "warm")
+        case p.EndAttempt() | p.AttemptOver():
+            kept = story.incidents
+            if kept and kept[-1].attempt == decision.attempt:
+                kept = kept[:-1]
+            new = (decision.verdict.incident,) if decision.verdict else ()
+            return replace(story, incidents=(*kept, *new))
+        case p.Recovered():
+            downtime_s = round(decision.downtime_s, 4)
+            return _revise(story, decision.attempt, recovery=decision.rung, downtime_s=downtime_s)
+        case p.Finish():
+            return replace(story, outcome=decision.outcome, status=decision.status)
+    return story
+
+
+def _revise(story: Story, attempt: int, **changes: object) -> Story:
+    if not story.incidents or story.incidents[-1].attempt != attempt:
+        return story
+    revised = replace(story.incidents[-1], **changes)
+    return replace(story, incidents=(*story.incidents[:-1], revised))

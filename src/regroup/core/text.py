@@ -1,0 +1,54 @@
+"""Users' text, made safe to send and to show."""
+
+import re
+import signal
+from collections.abc import Iterable
+
+MAX_SUMMARY = 500
+MAX_TRACEBACK = 32_000
+_MAX_RANGES = 12
+
+# C0 and C1 controls but for tab and newline, and the marks that reorder or break a line.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def clip(text: str, limit: int) -> str:
+    """Keep both ends of a long text, and spell out what UTF-8 cannot encode."""
+    if len(text) > limit:
+        half = limit // 2
+        text = f"{text[:half]} [... {len(text) - 2 * half:,} characters cut ...] {text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def one_line(text: str) -> str:
+    return " ".join(clip(text, MAX_SUMMARY).split())
+
+
+def plain(text: str) -> str:
+    """Show control characters as escapes, so that a terminal does not obey them."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def signal_name(signum: int) -> str:
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 3', or 'ranks 0, 1, 4-9'; a long list is cut."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    words = [
+        f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run))
+        for run in runs[:_MAX_RANGES]
+    ]
+    rest = sum(map(len, runs[_MAX_RANGES:]))
+    noun = "rank" if len(ordered) == 1 else "ranks"
+    return f"{noun} {', '.join(words)}" + (f" and {rest:,} more" if rest else "")

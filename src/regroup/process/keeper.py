@@ -1,0 +1,166 @@
+"""The keeper: one worker's parent, which outlasts every descendant of that worker.
+
+It passes signals on, reports the worker's death, and then sweeps: SIGTERM for all that is left,
+and SIGKILL a little later. If the agent goes, it kills everything at once.
+"""
+
+import contextlib
+import math
+import os
+import select
+import signal
+import socket
+import time
+from typing import NoReturn
+
+import psutil
+
+from regroup.core import messages as m
+from regroup.core.evidence import Death
+from regroup.process import linux, signals, tree
+from regroup.process.channel import Channel
+
+SWEEP_GRACE_S = 1.0
+WARNING_DELAY_S = 0.2  # For a scheduler that signals every process to get to this one too.
+_KILL_AGAIN_S = 0.02  # A process can fork between our list and our signal.
+_START_S = 5.0
+
+
+def fork_worker(agent: Channel, unkillable_s: float) -> m.Start:
+    """Become a keeper. Returns in its worker alone, once that has been told to start."""
+    os.setsid()
+    linux.become_subreaper()
+    name, keeper = linux.get_name(), os.getpid()
+    ours, theirs = socket.socketpair()
+    pid = os.fork()
+    if pid:
+        theirs.close()
+        linux.set_name("keeper")
+        Keeper(agent, pid, Channel(ours, m.Start), unkillable_s).run()
+    agent.close()
+    ours.close()
+    linux.die_with_parent(keeper)
+    os.setsid()
+    linux.set_name("standby")
+    gate = Channel(theirs, m.Start)
+    taken = gate.take()
+    if taken is None:
+        os._exit(0)
+    linux.set_name(name)
+    signals.drop_shield()
+    gate.close()
+    start: m.Start = taken[0]
+    return start
+
+
+class Keeper:
+    def __init__(self, agent: Channel, worker: int, gate: Channel, unkillable_s: float) -> None:
+        self._agent = agent
+        self._worker = worker
+        self._gate = gate
+        self._unkillable_s = unkillable_s
+        self._worker_gone = False
+        self._spared: list[psutil.Process] = []
+        self._spared_until = 0.0
+        self._warned: set[int] = set()  # Those who have had the sweep's SIGTERM.
+        self._kill_at = math.inf
+        self._give_up_at = math.inf
+        self._warnings: list[tuple[float, m.Warn]] = []
+
+    def run(self) -> NoReturn:
+        try:
+            self._agent.send(m.Forked(self._worker, os.getpid()))
+            self._agent.send(m.Swept(self._watch()))
+        finally:
+            tree.kill_all(0.0 if self._give_up_at < time.monotonic() else self._unkillable_s)
+            os._exit(0)
+
+    def _watch(self) -> tuple[str, ...]:
+        """Returns when the tree or the agent has gone, or with those that cannot be killed."""
+        children = signals.SignalPipe([signal.SIGCHLD])
+        poll = select.poll()
+        poll.register(children, select.POLLIN)
+        poll.register(self._agent, select.POLLIN)
+        while True:
+            statuses, any_left = tree.reap()
+            now = time.monotonic()
+            if self._worker in statuses:
+                self._worker_gone = True
+                self._agent.send(m.Died(Death(statuses[self._worker], now)))
+            if not any_left:
+                return ()
+            if now >= self._give_up_at:
+                if not self._worker_gone:
+                    self._agent.send(m.Died(Death(-signal.SIGKILL, now)))
+                return tree.describe(tree.descendants())
+            wake_at = min(self._sweep(now), self._warn(now), self._give_up_at)
+            ready = dict(poll.poll(None if wake_at == math.inf else max(wake_at - now, 0) * 1000))
+            children.take()
+            if self._agent.fileno() in ready:
+                taken = self._agent.take()
+                if taken is None:
+                    return ()
+                self._obey(taken[0], time.monotonic())
+
+    def _obey(self, order: m.ToKeeper, now: float) -> None:
+        match order:
+            case m.Start():
+                # A parked worker drops the signals that it got. Wait until it has done that.
+                self._gate.send(order)
+                self._gate.socket.settimeout(_START_S)
+                self._gate.take()
+                self._gate.close()
+                for signum in (signal.SIGUSR1, signal.SIGUSR2):
+                    signals.take_pending(signum)
+            case m.Signal():
+                targets = self._targets(order.pids, order.group)
+                tree.send(targets, order.signum, signal.SIGCONT)
+                if order.grace_s:
+                    self._spared, self._spared_until = targets, now + order.grace_s
+            case m.Warn():
+                self._warnings.append((now + WARNING_DELAY_S, order))
+            case m.Kill():
+                tree.send(self._targets((), group=False), signal.SIGKILL)
+                self._spared = []
+                self._kill_at = min(self._kill_at, now + (0 if order.everything else SWEEP_GRACE_S))
+            case m.Pause():
+                # SIGTSTP would be discarded: the worker's process group counts as orphaned.
+                tree.send(tree.descendants(), signal.SIGSTOP if order.paused else signal.SIGCONT)
+
+    def _targets(self, pids: tuple[int, ...], group: bool) -> list[psutil.Process]:
+        if not pids and not group:
+            return [] if self._worker_gone else [psutil.Process(self._worker)]
+        found = []
+        for process in tree.descendants():
+            with contextlib.suppress(OSError):
+                if process.pid in pids if pids else os.getpgid(process.pid) == self._worker:
+                    found.append(process)
+        return found
+
+    def _warn(self, now: float) -> float:
+        while self._warnings and self._warnings[0][0] <= now:
+            _, order = self._warnings.pop(0)
+            if signals.take_pending(order.signum):
+                continue  # The sender signals every process, so the rank has had it.
+            targets = self._targets(order.pids, order.group)
+            hearing = [target for target in targets if linux.catches(target.pid, order.signum)]
+            tree.send(hearing, order.signum)
+            if targets and not hearing:
+                self._agent.send(m.Unheard(order.signum))
+        return self._warnings[0][0] if self._warnings else math.inf
+
+    def _sweep(self, now: float) -> float:
+        """Returns when to look again."""
+        if now < self._spared_until and any(map(tree.running, self._spared)):
+            self._kill_at = math.inf
+            return now + _KILL_AGAIN_S if self._worker_gone else math.inf
+        if now >= self._kill_at:
+            self._give_up_at = min(self._give_up_at, now + self._unkillable_s)
+            tree.send(tree.descendants(), signal.SIGKILL)
+            return now + _KILL_AGAIN_S
+        if self._worker_gone:
+            self._kill_at = min(self._kill_at, now + SWEEP_GRACE_S)
+            new = [process for process in tree.descendants() if process.pid not in self._warned]
+            self._warned.update(process.pid for process in new)
+            tree.send(new, signal.SIGTERM, signal.SIGCONT)
+        return self._kill_at

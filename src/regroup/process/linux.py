@@ -1,0 +1,73 @@
+"""The kernel's features that Python does not wrap."""
+
+import contextlib
+import ctypes
+import os
+import signal
+from pathlib import Path
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int | bytes) -> None:
+    argument = ctypes.c_ulong(value) if isinstance(value, int) else value
+    zero = ctypes.c_ulong(0)
+    if libc.prctl(option, argument, zero, zero, zero) != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def become_subreaper() -> None:
+    """Orphans among our descendants become our children, so none can slip away."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # It died before we asked.
+        os._exit(1)
+
+
+def outlive_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, 0)
+
+
+def set_name(name: str) -> None:
+    """The calling thread's name in `top` and `ps`; at most 15 bytes count."""
+    _prctl(_PR_SET_NAME, os.fsencode(name))
+
+
+def get_name() -> str:
+    return os.fsdecode(Path("/proc/self/comm").read_bytes()).rstrip("\n")
+
+
+def catches(pid: int, signum: int) -> bool:
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
+            if line.startswith(b"SigCgt:"):
+                return bool(int(line.split()[1], 16) >> (signum - 1) & 1)
+    return False
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes of our cgroup the kernel has killed for memory; 0 if it does not say."""
+    mount = root / "sys/fs/cgroup"
+    files = []
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text(errors="replace").splitlines():
+            _, controllers, path = line.split(":", 2)
+            # In a container our cgroup may be the mount's root, whatever its path says.
+            for folder in (path.lstrip("/"), ""):
+                if "memory" in controllers.split(","):
+                    files.append(mount / "memory" / folder / "memory.oom_control")
+                elif not controllers:
+                    files.append(mount / folder / "memory.events")
+    for file in files:
+        with contextlib.suppress(OSError):
+            for line in file.read_text().splitlines():
+                if line.startswith("oom_kill "):
+                    return int(line.split()[1])
+    return 0

@@ -1,0 +1,43 @@
+"""Signals, as events for a loop, and held off from regroup's own processes."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterable
+
+# Slurm sends these to every process of a job. The template, keepers, stores and parked workers
+# block them, which leaves their dispositions as a new interpreter would have them.
+SHIELDED = frozenset(
+    {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+)
+
+
+def take_pending(signum: int) -> bool:
+    """Whether this blocked signal has come since the last call."""
+    return signal.sigtimedwait([signum], 0) is not None
+
+
+def drop_shield() -> None:
+    for signum in signal.sigpending() & SHIELDED:
+        take_pending(signum)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED)
+
+
+class SignalPipe:
+    """Readable once one of these signals has come."""
+
+    def __init__(self, signums: Iterable[int]) -> None:
+        self._read, write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(write, warn_on_full_buffer=False)
+        signums = list(signums)
+        for signum in signums:
+            signal.signal(signum, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signums)
+
+    def fileno(self) -> int:
+        return self._read
+
+    def take(self) -> bytes:
+        with contextlib.suppress(BlockingIOError):
+            return os.read(self._read, 4096)
+        return b""

@@ -1,0 +1,1 @@
+"""Incidents, put into words and files."""

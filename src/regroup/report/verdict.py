@@ -1,0 +1,82 @@
+"""Decisions, put into words for the console."""
+
+from regroup.core import protocol as p
+from regroup.core.incident import Incident
+from regroup.core.text import clip, name_ranks
+
+_MAX_LINES = 200
+_MAX_WIDTH = 1000
+_SCREEN = 16  # A longer traceback pushes the first line off the screen, so that is said again.
+_MAX_OTHERS = 3
+
+
+def verdict_lines(verdict: p.Verdict, max_restarts: int) -> list[str]:
+    """What happened, to whom, and what follows. Lines that begin with a space are quoted text."""
+    incident = verdict.incident
+    quoted = quote(incident.traceback or "")
+    lines = [_headline(incident, brief=bool(quoted)) + (":" if quoted else "."), *quoted]
+    if len(quoted) > _SCREEN:
+        lines.append(_headline(incident, brief=False))
+    lines += incident.notes
+    if incident.injected:
+        lines.append("This fault was injected (--inject).")
+    if len(incident.ranks) > 1:
+        lines.append(f"The same happened on {name_ranks(incident.ranks)}.")
+    for other in incident.other_errors[:_MAX_OTHERS]:
+        lines.append(f"Another error, on {name_ranks(other.ranks)}:")
+        lines += quote(other.traceback)[-3:]
+    if len(incident.other_errors) > _MAX_OTHERS:
+        lines.append(f"{len(incident.other_errors) - _MAX_OTHERS} more errors: see --report.")
+    if incident.victims:
+        role = "Stopped" if incident.rank is None else "Victims, not at fault"
+        lines.append(f"{role}: {name_ranks(incident.victims)}.")
+    return [*lines, _sequel(verdict, max_restarts)]
+
+
+def recovery_line(recovered: p.Recovered) -> str:
+    return (
+        f"attempt {recovered.attempt + 1} is up, {recovered.downtime_s:.2f} s after the fault"
+        f" ({recovered.rung} restart)."
+    )
+
+
+def quote(text: str) -> list[str]:
+    lines = text.rstrip("\n").split("\n") if text else []
+    if len(lines) > _MAX_LINES:
+        half = _MAX_LINES // 2
+        lines = [*lines[:half], f"[... {len(lines) - 2 * half:,} lines cut ...]", *lines[-half:]]
+    return [f"    {clip(line, _MAX_WIDTH)}" for line in lines]
+
+
+def _headline(incident: Incident, brief: bool) -> str:
+    if incident.rank is None:
+        return f"attempt {incident.attempt} failed, and no rank is blamed: {incident.summary}"
+    who = f"rank {incident.rank} ({incident.host}, pid {incident.pid})"
+    match incident.kind:
+        case "exception":
+            return f"{who} raised {'an exception' if brief else incident.summary}"
+        case "signal":
+            return f"{who} was {incident.summary}"
+        case "abort":
+            return f"{who} called regroup.abort: {incident.summary}"
+    return f"{who} {incident.summary}"
+
+
+def _sequel(verdict: p.Verdict, max_restarts: int) -> str:
+    match verdict.then:
+        case "restart" if verdict.delay_s:
+            return (
+                f"Restarting in {verdict.delay_s:g} s, as the same failure keeps coming with no"
+                f" progress (restart {verdict.restarts} of {max_restarts})."
+            )
+        case "restart":
+            return f"Restarting ({verdict.restarts} of {max_restarts})."
+        case "budget-spent" if max_restarts:
+            return f"Not restarting: {max_restarts} of {max_restarts} restarts used."
+        case "budget-spent":
+            return "Not restarting: allow restarts with --max-restarts N."
+        case "status-listed":
+            return f"Not restarting: status {verdict.incident.status} is in --no-restart-on."
+        case "user-quit":
+            return "Not restarting: the debugger was quit."
+    return "Not restarting: the job was told to stop."

@@ -1,0 +1,32 @@
+"""The template's program: import, fork on the agent's orders, and in each worker run the script."""
+
+import os
+import socket
+import sys
+
+from regroup.core import messages as m
+from regroup.process import linux, template
+from regroup.process.channel import Channel
+from regroup.worker import exits, launch, preload
+
+
+def main() -> None:
+    """Arguments: the channel's descriptor, the agent's pid, then the user's command."""
+    linux.die_with_parent(int(sys.argv[2]))  # While it imports, it would not see the agent go.
+    agent = Channel(socket.socket(fileno=int(sys.argv[1])), m.ToTemplate)
+    agent.socket.set_inheritable(False)
+    command = sys.argv[3:]
+    taken = agent.take()
+    if taken is None:
+        return
+    load: m.Load = taken[0]
+    exits.register()
+    try:
+        libraries = preload.load(load.preload)
+    except preload.Unloadable as error:
+        agent.send(m.LoadFailed(str(error), error.status))
+        os._exit(error.status)
+    agent.send(m.Loaded(libraries.cold_reason or launch.cold_reason(load, command, libraries)))
+    libraries.hide()
+    worker, start = template.serve(agent, load, libraries.serve_store)
+    launch.run(load, command, worker, start, libraries)

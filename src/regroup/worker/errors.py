@@ -1,0 +1,77 @@
+"""From an exception to evidence."""
+
+import os
+import re
+import signal
+import traceback
+from types import TracebackType
+
+from regroup.core.evidence import Nature, Raised, nature_of
+from regroup.core.text import MAX_TRACEBACK, clip, one_line
+
+_WORKER = os.path.dirname(__file__) + os.sep
+_OUR_FRAME = re.compile(rf'  File "{re.escape(os.path.dirname(_WORKER[:-1]))}/(worker|comm)/')
+_MAX_CHAIN = 100
+
+
+def exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit):
+        return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
+    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+
+
+def users_part(trace: TracebackType | None) -> TracebackType | None:
+    """Without the frames that started the script."""
+    while trace and trace.tb_frame.f_code.co_filename.startswith(_WORKER):
+        trace = trace.tb_next
+    return trace
+
+
+def describe(error: BaseException, at: float) -> Raised | None:
+    """None for what is no failure: the end of a generator, or a plain `sys.exit(0)`."""
+    chain = _chain(error)
+    natures = [_nature(link) for link in chain]
+    foreign = next((index for index, nature in enumerate(natures) if nature != "own"), None)
+    leaving = isinstance(error, SystemExit)
+    if isinstance(error, GeneratorExit) or (leaving and not exit_status(error) and foreign is None):
+        return None
+    renamed = foreign is not None and error.__cause__ is not None
+    text = traceback.format_exception(type(error), error, users_part(error.__traceback__))
+    text = [part for part in text if not _OUR_FRAME.match(part)]
+    return Raised(
+        summary=summarise(error),
+        traceback=clip("".join(clip(part, MAX_TRACEBACK // 4) for part in text), MAX_TRACEBACK),
+        nature="own" if foreign is None else natures[foreign],
+        at=at,
+        exit_status=exit_status(error) if leaving else None,
+        handling=summarise(chain[foreign - 1]) if foreign else None,
+        own_error=natures[-1] == "own" and not leaving and not renamed,
+    )
+
+
+def summarise(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        said = "" if error.code is None or isinstance(error.code, int) else f": {error.code}"
+        return one_line(f"exited with status {exit_status(error)}{said}")
+    words = _words(error)
+    return one_line(f"{type(error).__name__}: {words}" if words else type(error).__name__)
+
+
+def _words(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<its str() failed>"
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """Oldest first. It follows `from None` too: hiding a loss of contact does not undo it."""
+    chain = [error]
+    while (older := chain[-1].__cause__ or chain[-1].__context__) and len(chain) < _MAX_CHAIN:
+        chain.append(older)
+    return chain[::-1]
+
+
+def _nature(error: BaseException) -> Nature:
+    types = [f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__]
+    return nature_of(types, clip(_words(error), 4000))

@@ -1,0 +1,22 @@
+import pytest
+from harness import Jobs
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    jobs = Jobs(tmp_path)
+    yield jobs
+    left = [process for job in jobs.started for process in job.clean_up()]
+    for job in jobs.started:
+        print(job.out[-4000:], job.err[-8000:], sep="\n")
+    assert left == []

@@ -1,0 +1,99 @@
+"""The node and job machines, wired together on a clock of our own, with imaginary workers."""
+
+import math
+from collections import deque
+
+from regroup.core import job, node
+from regroup.core import messages as m
+from regroup.core import node_state as n
+from regroup.core import protocol as p
+from regroup.core.evidence import Death, Raised, Testimony
+from regroup.core.spec import JobSpec
+from regroup.core.story import Story, record
+
+
+class Simulation:
+    def __init__(self, **spec):
+        self.spec = JobSpec("id", ("train.py",), **{"nproc": 2, **spec})
+        self.node = node.new_node(self.spec, "a")
+        self.job = job.Job(self.spec, frozenset("a"))
+        self.story = Story(run_id="id")
+        self.now = 0.0
+        self.log = []  # (time, action or decision)
+        self.living = set()
+        self.feed(m.Loaded())
+
+    def feed(self, event):
+        events = deque([event])
+        while events:
+            self.node, actions = node.decide(self.node, events.popleft(), self.now)
+            self.job, decisions = job.tick(self.job, self.now)
+            for action in actions:
+                self.log.append((self.now, action))
+                if isinstance(action, n.TellJob):
+                    self.job, more = job.decide(self.job, "a", action.fact, self.now)
+                    decisions += more
+                elif isinstance(action, n.OpenAttempt):
+                    assert not self.living, "two attempts overlap"
+                elif isinstance(action, n.StartWorker):
+                    self.living.add(action.worker)
+                elif isinstance(action, n.GiveUp):
+                    self.living.discard(action.worker)
+            for decision in decisions:
+                self.log.append((self.now, decision))
+                self.story = record(self.story, decision, self.node.cold)
+                events.append(decision)
+
+    @property
+    def deadline(self):
+        return min(node.deadline(self.node, self.now), self.job.deadline)
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        for _ in range(100_000):
+            if self.deadline > end or self.deadline == math.inf:
+                self.now = end
+                return
+            self.now = max(self.now, self.deadline)
+            self.feed(n.Tick())
+        raise AssertionError("a deadline does not move on")
+
+    def tell(self, rank, *messages):
+        worker = self.node.ranks[rank].worker
+        for message in messages:
+            if isinstance(message, m.Swept):
+                self.living.discard(worker)
+            self.feed(n.FromWorker(worker, message))
+
+    def train(self):
+        for rank in range(self.spec.nproc):
+            self.tell(rank, m.Attached(0, 100 + rank, True, True), m.Joining())
+        for rank in range(self.spec.nproc):
+            self.tell(rank, m.Joined())
+
+    def exit(self, rank, status):
+        self.tell(rank, m.Died(Death(status, self.now)), m.Swept())
+
+    def raises(self, rank, summary="ValueError: x", **more):
+        said = Testimony(
+            raised=Raised(summary, "", at=self.now), ended_at=self.now, status=1, **more
+        )
+        self.tell(rank, m.Testified(said))
+
+    def fail(self, summary="ValueError: x", **more):
+        """A whole attempt in which rank 0 raises."""
+        self.train()
+        self.raises(0, summary, **more)
+        for rank in range(1, self.spec.nproc):
+            self.tell(rank, m.Testified(Testimony(waiting=True)))
+        for rank in range(self.spec.nproc):
+            self.exit(rank, 1)
+
+    def seen(self, kind):
+        """(time, item) of each action, decision or message of this class."""
+        items = [(at, getattr(item, "message", item)) for at, item in self.log]
+        return [(at, item) for at, item in items if isinstance(item, kind)]
+
+    @property
+    def finish(self):
+        return next((item for _, item in self.seen(p.Finish)), None)

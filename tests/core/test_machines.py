@@ -1,0 +1,173 @@
+import math
+import signal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from simulation import Simulation
+
+from regroup.cluster.engine import MemoryEngine
+from regroup.cluster.link import Deposed, Link
+from regroup.core import job
+from regroup.core import messages as m
+from regroup.core import node_state as n
+from regroup.core import protocol as p
+from regroup.core.evidence import Death, Raised, RankEvidence
+from regroup.core.evidence import Testimony as Said
+from regroup.core.faults import parse_fault
+from regroup.core.spec import JobSpec
+
+
+def delays(sim):
+    return [over.verdict.delay_s for _, over in sim.seen(p.AttemptOver)]
+
+
+def test_the_same_failure_backs_off_from_its_third_time():
+    sim = Simulation(max_restarts=20)
+    for _ in range(9):
+        sim.fail()
+        sim.wait(delays(sim)[-1])
+    assert delays(sim) == [0, 0, 1, 2, 4, 8, 16, 30, 30]
+
+
+@pytest.mark.parametrize("progress", ["words", "collectives", "time"])
+def test_progress_or_other_words_mean_no_back_off(progress):
+    sim = Simulation(max_restarts=20)
+    for count in range(5):
+        sim.wait(60 * (progress == "time"))
+        sim.fail(
+            f"E: {count * (progress == 'words')}", collectives=50 * (progress == "collectives")
+        )
+    assert delays(sim) == [0] * 5
+
+
+def test_evidence_is_taken_before_anything_is_aborted():
+    sim = Simulation(max_restarts=1)
+    sim.train()
+    sim.raises(0)
+    assert sim.seen(m.Ask) and not sim.seen(m.Abort)
+    sim.tell(1, m.Testified(Said()))
+    assert len(sim.seen(m.Abort)) == 2
+
+
+def test_a_victims_news_waits_for_the_culprits_death():
+    sim = Simulation()
+    sim.train()
+    sim.tell(0, m.Testified(Said(raised=Raised("reset", "", "lost-contact"), status=1)))
+    sim.wait(2)
+    sim.exit(1, -9)
+    assert [(i.rank, i.kind) for i in sim.story.incidents] == [(1, "signal")]
+
+
+def test_each_rung_gives_way_to_the_next():
+    sim = Simulation(max_restarts=1)
+    sim.train()
+    sim.exit(0, 3)
+    sim.wait(3600)
+    [(aborted, _)], [(termed, term)], [(killed, _)], [(given_up, _)] = map(
+        sim.seen, (m.Abort, m.Signal, m.Kill, n.GiveUp)
+    )
+    assert (termed - aborted, killed - aborted, given_up - killed) == (1, 30, 15)
+    assert term.signum == signal.SIGTERM and sim.story.attempts == 2
+
+
+def test_a_rank_that_unwinds_has_the_whole_grace():
+    sim = Simulation()
+    sim.train()
+    sim.exit(0, 3)
+    sim.tell(1, m.Testified(Said()), m.Unwinding())
+    sim.wait(29)
+    assert not sim.seen(m.Signal) and not sim.seen(m.Kill)
+
+
+def test_downtime_runs_from_the_fault_to_the_new_groups():
+    sim = Simulation(max_restarts=1)
+    sim.fail()
+    sim.wait(0.125)
+    sim.train()
+    assert [(i.recovery, i.downtime_s) for i in sim.story.incidents] == [("warm", 0.125)]
+
+
+def test_every_counts_from_each_start_of_training_and_after_fires_once():
+    faults = (parse_fault("kill:rank=any,every=30"), parse_fault("raise:rank=1,after=5"))
+    sim = Simulation(max_restarts=9, faults=faults)
+    for _ in range(2):
+        sim.wait(2)
+        sim.train()
+        sim.wait(31)
+        sim.exit(0, -9), sim.exit(1, -9)
+    assert [at for at, _ in sim.seen(m.Raise)] == [7]
+    assert [at for at, _ in sim.seen(m.Signal)] == [32, 65]
+
+
+def test_a_verdict_waits_for_every_node_and_ignores_an_old_attempt():
+    state = job.Job(JobSpec("id", ("x",)), frozenset("ab"))
+    facts = [
+        ("a", p.Ready(), []),
+        ("b", p.Ready(), [p.StartAttempt]),
+        ("b", p.Trouble(-1), []),
+        ("a", p.Trouble(0), [p.Testify]),
+        ("b", p.Trouble(0), []),
+        ("a", p.Account(0, (RankEvidence(0),)), []),
+        ("b", p.Account(0, (RankEvidence(1, death=Death(42)),)), [p.EndAttempt]),
+        ("b", p.Cleared(0, ()), []),
+        ("a", p.Cleared(0, ()), [p.AttemptOver, p.Finish]),
+    ]
+    for name, fact, expected in facts:
+        state, decisions = job.decide(state, name, fact, 0.0)
+        assert [type(decision) for decision in decisions] == expected
+    assert decisions[-1] == p.Finish("failed", 42)
+
+
+def test_two_leaders_cannot_both_decide():
+    engine = MemoryEngine()
+    one, other = Link(engine, "a"), Link(engine, "b")
+    one.publish(p.StartAttempt(0))
+    with pytest.raises(Deposed):
+        other.publish(p.Stop(15))
+    assert list(other.decisions()) == [p.StartAttempt(0)]
+
+
+RANKS = st.integers(0, 2)
+MOVES = st.one_of(
+    st.tuples(st.just("wait"), st.sampled_from([0.1, 1.0, 7.0, 100.0])),
+    st.tuples(st.just("train")),
+    st.tuples(st.just("exit"), RANKS, st.sampled_from([0, 1, 42, -9, -11])),
+    st.tuples(st.just("raises"), RANKS),
+    st.tuples(
+        st.just("tell"),
+        RANKS,
+        st.sampled_from(
+            [m.Testified(Said()), m.Unwinding(), n.Detached(100), m.WentCold("why", True)]
+        ),
+    ),
+    st.tuples(
+        st.just("feed"),
+        st.sampled_from(
+            [*map(n.Signalled, (2, 10, 15)), n.StoreLost(), n.FromWorker(0, m.Died(Death(1)))]
+        ),
+    ),
+)
+
+
+@settings(max_examples=500)
+@given(st.integers(0, 3), st.lists(MOVES, max_size=40))
+def test_whatever_happens_the_budget_holds_and_no_wait_is_endless(budget, moves):
+    sim = Simulation(nproc=3, max_restarts=budget)
+    for name, *arguments in moves:
+        if not sim.finish:
+            getattr(sim, name)(*arguments)
+            doomed = sim.job.phase in (job.Phase.JUDGING, job.Phase.ENDING, job.Phase.WAITING)
+            assert not doomed or sim.deadline < math.inf
+    attempts = [start.attempt for _, start in sim.seen(p.StartAttempt)]
+    assert attempts == list(range(len(attempts)))
+    assert (
+        sum(over.verdict.then == "restart" for _, over in sim.seen(p.AttemptOver) if over.verdict)
+        <= budget
+    )
+    assert len({i.attempt for i in sim.story.incidents}) == len(sim.story.incidents)
+    sim.feed(n.Signalled(signal.SIGTERM))
+    sim.wait(3600)
+    assert len(sim.seen(p.Finish)) == 1 and not sim.living
+    stops = [index for index, (_, item) in enumerate(sim.log) if isinstance(item, p.Stop)]
+    assert not any(isinstance(item, p.StartAttempt) for _, item in sim.log[(stops or [9**9])[0] :])

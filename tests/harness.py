@@ -1,0 +1,193 @@
+"""Real jobs for tests: start one, wait for facts about it, and prove that it left nothing."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+REGROUP = (sys.executable, "-m", "regroup", "run")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+PATIENCE_S = 120  # Only bounds a test that is failing.
+
+# Scripts begin with this. `mark` states a fact for the test or a peer, `until` waits for one.
+PRELUDE = """\
+import atexit, json, os, pathlib, signal, subprocess, sys, threading, time
+RANK = int(os.environ.get("RANK", 0))
+ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+FACTS = pathlib.Path(os.environ["TEST_FACTS"])
+def mark(name, value=None):
+    draft = FACTS / f".{name}.{os.getpid()}"
+    draft.write_text(json.dumps(value))
+    draft.rename(FACTS / name)
+def until(*names):
+    while not all((FACTS / name).exists() for name in names):
+        time.sleep(0.005)
+def forever():
+    while True:
+        time.sleep(3600)
+"""
+GLOO = """\
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+"""
+
+
+def wait_until(condition, what, timeout_s=PATIENCE_S):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.005)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Job:
+    """A command in a session of its own. All that it starts inherits TEST_MARK."""
+
+    def __init__(self, folder, command, env=None, **popen):
+        self.folder = folder
+        self.mark = uuid.uuid4().hex
+        self.facts = folder / f"facts-{self.mark}"
+        self.facts.mkdir()
+        self.temp = Path(tempfile.mkdtemp())  # Short, because loaders bind sockets in it.
+        self._out, self._err = folder / f"{self.mark}.out", folder / f"{self.mark}.err"
+        dropped = ("PET_", "OMP_", "PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED", "PYTEST_")
+        variables = {key: value for key, value in os.environ.items() if not key.startswith(dropped)}
+        variables |= {
+            "TEST_MARK": self.mark,
+            "TEST_FACTS": str(self.facts),
+            "TMPDIR": str(self.temp),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PET_REPORT": str(self.facts / "report.json"),
+            "PET_PRELOAD": "-torch._dynamo",  # Halves the launch; most scripts here have no model.
+            **(env or {}),
+        }
+        self.env = {key: value for key, value in variables.items() if value is not None}
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            defaults = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "cwd": folder}
+            self.process = subprocess.Popen(
+                [str(word) for word in command],
+                env=self.env,
+                **{"start_new_session": True, **defaults, **popen},
+            )
+        self.pid = self.process.pid
+
+    @property
+    def out(self):
+        return self._out.read_text(errors="replace")
+
+    @property
+    def err(self):
+        return self._err.read_text(errors="replace")
+
+    @property
+    def report(self):
+        return json.loads((self.facts / "report.json").read_text())
+
+    @property
+    def incidents(self):
+        return self.report["incidents"]
+
+    @property
+    def incident(self):
+        [only] = self.incidents
+        return only
+
+    def wait_for(self, condition, what):
+        def holds():
+            ended = self.process.poll() is not None
+            result = condition()
+            assert result or not ended, f"ended before {what}:\n{self.out}\n{self.err}"
+            return result
+
+        return wait_until(holds, what)
+
+    def fact(self, name):
+        """Wait for a `mark` of the script's, and return its value."""
+        self.wait_for((self.facts / name).exists, name)
+        return json.loads((self.facts / name).read_text())
+
+    def has(self, name):
+        return (self.facts / name).exists()
+
+    def tell(self, name):
+        (self.facts / name).write_text("null")
+
+    def said(self, text):
+        self.wait_for(lambda: text in self.err, repr(text))
+
+    def signal(self, signum):
+        os.kill(self.pid, signum)
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self.mark and not is_gone(process.pid):
+                    found.append(process)
+        return found
+
+    def named(self, name):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                found += [process] if process.name() == name else []
+        return found
+
+    def ends(self, status):
+        """Wait for the end. Nothing of the job may be there once the launcher has gone."""
+        assert self.process.wait(PATIENCE_S) == status, f"{self.out}\n{self.err}"
+        assert self.processes() == []
+        return self
+
+    def clean_up(self):
+        left = self.processes()
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+        shutil.rmtree(self.temp, ignore_errors=True)
+        return left
+
+
+class Jobs:
+    def __init__(self, folder):
+        self.folder = folder
+        self.started = []
+
+    def script(self, *parts, name="train.py"):
+        text = "".join(textwrap.dedent(part) for part in parts)
+        (self.folder / name).write_text(PRELUDE + text)
+        return name
+
+    def start(self, *command, **options):
+        self.started.append(Job(self.folder, command, **options))
+        return self.started[-1]
+
+    def run(self, *parts, ranks=2, restarts=0, flags=(), **options):
+        """`regroup run` on a script made of these parts."""
+        sizes = (f"--nproc-per-node={ranks}", f"--max-restarts={restarts}")
+        return self.start(*REGROUP, *sizes, *flags, self.script(*parts), **options)

@@ -1,0 +1,35 @@
+"""The package away from its checkout, and the example that the demo runs."""
+
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+
+from harness import REGROUP, ROOT
+
+
+def test_a_wheel_runs_outside_the_checkout(jobs):
+    folder = jobs.folder
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder / "dist", ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    venv.create(folder / "venv")
+    python = folder / "venv/bin/python"
+    [wheel] = folder.glob("dist/*.whl")
+    install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel]
+    subprocess.run(install, check=True, capture_output=True)
+    [site] = folder.glob("venv/lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    script = jobs.script("import regroup\nraise ValueError(regroup.__file__)")
+    job = jobs.start(folder / "venv/bin/regroup", "run", "--cold", script).ends(1)
+    assert str(site) in job.incident["summary"] and (site / "regroup/py.typed").exists()
+
+
+def test_the_example_learns_through_a_kill(jobs):
+    flags = ["--nproc-per-node=2", "--max-restarts=1", "--inject=kill:rank=1,after=0.5"]
+    sizes = ["--steps=60", "--log-every=10", "--save-every=5"]
+    job = jobs.start(
+        *REGROUP, *flags, ROOT / "examples/train_gpt.py", *sizes, env={"PET_PRELOAD": None}
+    ).ends(0)
+    losses = [float(loss) for loss in re.findall(r"loss\s+([\d.]+)", job.out)]
+    assert losses[-1] < losses[0] and job.incident["recovery"] == "warm"
