@@ -1,4 +1,6 @@
-"""What torch needs before and after a fork."""
+"""What torch needs after a fork, and before a quick exit."""
+
+import weakref
 
 import torch
 
@@ -11,3 +13,14 @@ def cuda_is_spoilt() -> bool:
 def reseed() -> None:
     """Not `torch.seed`, which would also queue a seeding of every device."""
     torch.default_generator.seed()
+
+
+def skip_library_teardown() -> None:
+    """At exit torch unregisters its operators one by one, which takes most of a restart's time.
+
+    That only matters to an interpreter that goes on to finalise itself.
+    """
+    teardown = getattr(torch.library, "_del_library", None)
+    for finaliser, entry in list(weakref.finalize._registry.items()):
+        if entry.func is teardown:
+            finaliser.atexit = False

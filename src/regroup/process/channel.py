@@ -19,7 +19,7 @@ _CREDENTIALS = struct.Struct("=iII")
 
 
 @functools.cache
-def _decoder(messages: Any) -> msgspec.msgpack.Decoder[Any]:
+def decoder(messages: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(messages)
 
 
@@ -29,7 +29,7 @@ class Channel:
     def __init__(self, sock: socket.socket, incoming: Any) -> None:
         self.socket = sock
         self.ended = False  # The peer has gone, or has sent something that is no message.
-        self._decoder = _decoder(incoming)
+        self._decoder = decoder(incoming)
         self._received = bytearray()
         self._descriptors: list[int] = []
         self._unsent: deque[tuple[memoryview, list[int]]] = deque()

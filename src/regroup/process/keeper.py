@@ -11,6 +11,7 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 import psutil
@@ -26,7 +27,7 @@ _KILL_AGAIN_S = 0.02  # A process can fork between our list and our signal.
 _START_S = 5.0
 
 
-def fork_worker(agent: Channel, unkillable_s: float) -> m.Start:
+def fork_worker(agent: Channel, unkillable_s: float, prepare: Callable[[], None]) -> m.Start:
     """Become a keeper. Returns in its worker alone, once that has been told to start."""
     os.setsid()
     linux.become_subreaper()
@@ -42,6 +43,7 @@ def fork_worker(agent: Channel, unkillable_s: float) -> m.Start:
     linux.die_with_parent(keeper)
     os.setsid()
     linux.set_name("standby")
+    prepare()
     gate = Channel(theirs, m.Start)
     taken = gate.take()
     if taken is None:
@@ -73,7 +75,7 @@ class Keeper:
             self._agent.send(m.Swept(self._watch()))
         finally:
             tree.kill_all(0.0 if self._give_up_at < time.monotonic() else self._unkillable_s)
-            os._exit(0)
+            linux.exit_later()
 
     def _watch(self) -> tuple[str, ...]:
         """Returns when the tree or the agent has gone, or with those that cannot be killed."""

@@ -4,7 +4,11 @@ import contextlib
 import ctypes
 import os
 import signal
+import time
 from pathlib import Path
+from typing import NoReturn
+
+from regroup.process.channel import close_all
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -33,6 +37,13 @@ def die_with_parent(parent: int) -> None:
 
 def outlive_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, 0)
+
+
+def exit_later() -> NoReturn:
+    """Freeing a fork of torch takes 10 ms of a core, which a restart needs more just now."""
+    close_all([int(fd) for fd in os.listdir("/proc/self/fd")])
+    time.sleep(0.3)
+    os._exit(0)
 
 
 def set_name(name: str) -> None:

@@ -13,7 +13,10 @@ from regroup.process.channel import Channel, close_all
 
 
 def serve(
-    agent: Channel, load: m.Load, serve_store: Callable[[int, Channel], None]
+    agent: Channel,
+    load: m.Load,
+    serve_store: Callable[[int, Channel], None],
+    prepare: Callable[[], None],
 ) -> tuple[int, m.Start]:
     """Fork on the agent's orders. Returns in workers alone: which one, and how it is to start."""
     name = linux.get_name()
@@ -40,12 +43,12 @@ def serve(
             channel = Channel(socket.socket(fileno=descriptors[0]), m.ToKeeper)
             if isinstance(order, m.ForkWorker):
                 linux.set_name(name)
-                return order.worker, keeper.fork_worker(channel, load.unkillable_s)
+                return order.worker, keeper.fork_worker(channel, load.unkillable_s, prepare)
             linux.set_name("store")
             serve_store(descriptors[1], channel)
         except BaseException:
             traceback.print_exc()
-        os._exit(0)
+        linux.exit_later()
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)

@@ -6,7 +6,7 @@ import sys
 
 from regroup.core import messages as m
 from regroup.process import linux, template
-from regroup.process.channel import Channel
+from regroup.process.channel import Channel, decoder
 from regroup.worker import exits, launch, preload
 
 
@@ -28,5 +28,7 @@ def main() -> None:
         os._exit(error.status)
     agent.send(m.Loaded(libraries.cold_reason or launch.cold_reason(load, command, libraries)))
     libraries.hide()
-    worker, start = template.serve(agent, load, libraries.serve_store)
+    for messages in (m.ToKeeper, m.Start, m.ToProbe):
+        decoder(messages)  # Built once here, instead of in every fork.
+    worker, start = template.serve(agent, load, libraries.serve_store, libraries.prepare)
     launch.run(load, command, worker, start, libraries)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from regroup.comm.notes import notes
 from regroup.process.linux import libc
 from regroup.worker import errors
 
@@ -52,6 +53,10 @@ def script_ended(error: BaseException | None, status: int | None) -> None:
     if _watch and _watch.pid == os.getpid() and not _watch.ended:
         _watch.ended, _watch.error, _watch.status = True, error, status
         _watch.listener(error, status)
+        if status and notes.hooked and "torch" in sys.modules:
+            from regroup.comm import forks
+
+            forks.skip_library_teardown()
 
 
 def _excepthook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:

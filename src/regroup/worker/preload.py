@@ -85,15 +85,20 @@ class Libraries:
                 if parent is not None and lazy and vars(parent).pop(child, None) is module:
                     self._attributes.append((library, parent, child, module))
 
-    def watch(self, unfaithful: Callable[[str], None]) -> None:
-        """In a worker, before its script: give it random streams of its own, and start checking."""
-        self._unfaithful = unfaithful
+    def prepare(self) -> None:
+        """In a worker, while it is parked: give it random streams of its own."""
+        for library in self._hidden:
+            library.modules.copy()  # Counting references copies their pages, now and not later.
         if forks := self._module("regroup.comm.forks"):
             forks.reseed()
         if numpy_random := self._module("numpy.random"):
             numpy_random.seed()
         if process := sys.modules.get("multiprocessing.process"):
             process.current_process().authkey = os.urandom(32)
+
+    def watch(self, unfaithful: Callable[[str], None]) -> None:
+        """In a worker, just before its script."""
+        self._unfaithful = unfaithful
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:

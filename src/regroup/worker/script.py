@@ -1,13 +1,12 @@
 """Running the user's script in this interpreter, as `python -u SCRIPT` or `python -u -m` would."""
 
-import builtins
-import ctypes
 import io
 import os
 import pkgutil
 import runpy
 import sys
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from types import ModuleType
 from typing import Any
 
 from regroup.worker import errors, exits
@@ -35,13 +34,13 @@ def reopen_streams() -> None:
 
 
 def run(mode: str, target: str, arguments: list[str]) -> None:
-    """The template's own `__main__` becomes the script's, so that every alias of it holds."""
-    # No collection reaches the frozen heap, but at exit Python empties the modules still alive.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(sys.modules["__main__"]))
-    main = vars(sys.modules["__main__"])
-    kept = {key: value for key, value in main.items() if key.startswith("__")}
-    main.clear()
-    main.update(kept, __builtins__=builtins)
+    # A new `__main__`: the template's is frozen, so nothing in it would ever be finalised.
+    old, new = sys.modules["__main__"], ModuleType("__main__")
+    for alias in ("__main__", "__mp_main__"):
+        if sys.modules.get(alias) is old:
+            sys.modules[alias] = new
+    main = vars(new)
+    main.update({key: value for key, value in vars(old).items() if key.startswith("__")})
     module = mode == "module"
     sys.argv = ["-m" if module else target, *arguments]
     sys.orig_argv = [sys.executable, "-u", *(["-m"] if module else []), target, *arguments]
