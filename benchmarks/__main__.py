@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from benchmarks import launcher
+from benchmarks import aborts, launcher, wait_loops
 from benchmarks.harness import BenchmarkError, Table, describe_machine
 
 # A benchmark takes the number of samples to collect for each figure.
@@ -14,6 +14,10 @@ BENCHMARKS: dict[str, Callable[[int], Table]] = {
     "launch": launcher.launch,
     "overhead": launcher.overhead,
     "scale": launcher.scale,
+    "abort": aborts.latency,
+    "collective": aborts.collective,
+    "cycles": aborts.cycles,
+    "wait-loops": wait_loops.wait_loops,
 }
 
 

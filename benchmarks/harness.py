@@ -1,5 +1,6 @@
 """What every benchmark needs: a job that is sure to end, its timestamps, and tables."""
 
+import json
 import os
 import platform
 import subprocess
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import psutil
 
@@ -55,6 +57,10 @@ class Job:
 
     def stamp(self, name: str) -> float:
         """Wait until the workload has written this timestamp, and return it."""
+        return float(self.result(name))
+
+    def result(self, name: str) -> Any:
+        """The same for any JSON value."""
         path = self.folder / name
         deadline = time.monotonic() + STAMP_DEADLINE_S
         while not path.exists():
@@ -63,7 +69,7 @@ class Job:
             if time.monotonic() > deadline:
                 raise self.error(f"did not reach {name} in {STAMP_DEADLINE_S} s")
             time.sleep(0.05)
-        return float(path.read_text())
+        return json.loads(path.read_text())
 
     def first_step_at(self, attempt: int = 0) -> float:
         """When the slowest rank finished its first step of this attempt."""

@@ -23,6 +23,7 @@ def test_a_wheel_runs_outside_the_checkout(jobs):
     script = jobs.script("import regroup\nraise ValueError(regroup.__file__)")
     job = jobs.start(folder / "venv/bin/regroup", "run", "--cold", script).ends(1)
     assert str(site) in job.incident["summary"] and (site / "regroup/py.typed").exists()
+    assert (site / "regroup/include/regroup/abort.h").exists()
 
 
 def test_the_example_learns_through_a_kill(jobs):

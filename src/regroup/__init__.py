@@ -1,3 +1,69 @@
-"""Abort, diagnose and restart distributed PyTorch jobs."""
+"""Abort, diagnose and restart distributed PyTorch jobs.
+
+Importing this does not import torch. Once the script does, regroup hooks the building and the
+destruction of process groups, so that both can be aborted.
+"""
+
+import importlib
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from regroup.comm.after_import import after_import
+
+if TYPE_CHECKING:
+    from regroup.comm.aborting import abort
+    from regroup.comm.block import process_group
+    from regroup.comm.flag import AbortFlag, abort_flag
+    from regroup.comm.waiting import raise_for, wait
+    from regroup.core.errors import Aborted, InjectedFault, WaitTimeout
 
 __version__ = "0.1.0"
+__all__ = [
+    "AbortFlag",
+    "Aborted",
+    "InjectedFault",
+    "WaitTimeout",
+    "abort",
+    "abort_flag",
+    "get_include",
+    "process_group",
+    "raise_for",
+    "wait",
+]
+
+_HOMES = {
+    "AbortFlag": "comm.flag",
+    "Aborted": "core.errors",
+    "InjectedFault": "core.errors",
+    "WaitTimeout": "core.errors",
+    "abort": "comm.aborting",
+    "abort_flag": "comm.flag",
+    "process_group": "comm.block",
+    "raise_for": "comm.waiting",
+    "wait": "comm.waiting",
+}
+
+
+def get_include() -> str:
+    """The folder that holds regroup/abort.h."""
+    return os.path.join(os.path.dirname(__file__), "include")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'regroup' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"regroup.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _hook_torch() -> None:
+    if sys.platform == "linux" and sys.modules["torch"].distributed.is_available():
+        importlib.import_module("regroup.comm.hooks")
+
+
+after_import("torch", _hook_torch)

@@ -71,7 +71,7 @@ def test_errors_that_come_after_the_verdict_are_added():
     incident = diagnose([RankEvidence(0, **raised(1.0)), RankEvidence(1), RankEvidence(2)])
     final = [raised(1.0), raised(2.0), raised(3.0, "OSError: y")]
     incident = amend(incident, [RankEvidence(rank, **facts) for rank, facts in enumerate(final)])
-    assert (incident.rank, incident.ranks, incident.victims) == (0, (0, 1), (2,))
+    assert (incident.rank, incident.ranks, incident.victims) == (0, (0, 1), ())
     assert [(other.ranks, other.summary) for other in incident.other_errors] == [
         ((2,), "OSError: y")
     ]

@@ -210,3 +210,9 @@ def test_inject_raises_and_kills_once_the_ranks_train(jobs):
     assert (raised["kind"], raised["rank"], raised["injected"]) == ("exception", 0, True)
     assert (killed["status"], killed["rank"]) == (128 + signal.SIGKILL, 1)
     assert "train.py" in raised["traceback"] and "/regroup/" not in raised["traceback"]
+
+
+def test_a_deliberate_exit_shows_the_scripts_line_and_no_library_traceback(jobs):
+    script = "import argparse\nargparse.ArgumentParser().error('--lr is required')"
+    job = jobs.run(script, ranks=1).ends(2)
+    assert "train.py" in job.incident["traceback"] and "argparse.py" not in job.err

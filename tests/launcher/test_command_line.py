@@ -61,6 +61,8 @@ def test_a_flag_without_effect_gets_one_line(flags):
         ("-m missing_module", "no module missing_module"),
         ("--no-python missing-program", "no such program"),
         ("--no-python train.py", "./train.py"),
+        ("python train.py", "leave it out"),
+        (".", "no __main__.py"),
         ("--max-restart5 3 train.py", "did you mean --max-restarts"),
         ("--rdzv train.py", "could be"),
         ("--nproc-per-node 0 train.py", "from 1 to"),

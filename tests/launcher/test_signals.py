@@ -98,7 +98,7 @@ def test_sigterm_lets_the_ranks_save_while_their_loaders_live(jobs):
     assert (job.report["outcome"], job.report["attempts"], job.incidents) == ("stopped", 1, [])
 
 
-def test_a_stop_reaches_the_python_under_a_wrapper_even_if_the_wrapper_dies(jobs):
+def test_a_stop_reaches_a_wrapper_and_its_python_which_may_outlive_it(jobs):
     script = jobs.script(
         """
         signal.signal(signal.SIGTERM, lambda *_: mark("told"))
@@ -107,14 +107,14 @@ def test_a_stop_reaches_the_python_under_a_wrapper_even_if_the_wrapper_dies(jobs
         mark("saved")
         """
     )
-    job = jobs.start(*REGROUP, "--no-python", "sh", "-c", f"{sys.executable} {script}; exit 5")
-    wrapper = job.fact("up")
+    wrapper = f"trap 'touch trapped; exit' TERM; {sys.executable} {script} & wait; touch next"
+    job = jobs.start(*REGROUP, "--no-python", "sh", "-c", wrapper)
+    shell = job.fact("up")
     job.signal(signal.SIGTERM)
-    job.fact("told")
-    os.kill(wrapper, signal.SIGTERM)
-    wait_until(lambda: is_gone(wrapper), "the wrapper")
+    wait_until(lambda: is_gone(shell), "the wrapper")
     job.tell("go")
     assert job.ends(143).has("saved")
+    assert (jobs.folder / "trapped").exists() and not (jobs.folder / "next").exists()
 
 
 def test_a_signal_to_every_process_is_a_stop_and_no_incident(jobs):

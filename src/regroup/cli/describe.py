@@ -143,7 +143,8 @@ def _store_address(flags: argparse.Namespace, notices: list[str]) -> tuple[str, 
     host, port = flags.master_addr, flags.master_port
     if flags.rdzv_endpoint:
         host, port = endpoint[1].strip("[]"), endpoint[2]
-    port = None if port is None else _numbers("the port", [str(port)], 0, 65535)[0]
+    source = "--rdzv-endpoint's port" if flags.rdzv_endpoint else "--master-port"
+    port = None if port is None else _numbers(source, [str(port)], 0, 65535)[0]
     if flags.standalone or backend != "static":
         unused = ("rdzv_endpoint", "master_addr", "master_port", "node_rank")
         names = [f"--{name.replace('_', '-')}" for name in unused if getattr(flags, name)]

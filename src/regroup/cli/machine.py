@@ -1,8 +1,10 @@
 """What the command line has to ask of this machine before a job can start."""
 
+import contextlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,21 +23,34 @@ def check_command(spec: JobSpec) -> None:
     check_torch()
     target = spec.command[0]
     if spec.mode == "program":
-        if shutil.which(target) is None:
-            mend = f"write ./{target}, and make it executable" if os.path.isfile(target) else ""
-            raise Refusal(
-                f"cannot run {target}: {mend or 'there is no such program; check the path'}"
-            )
+        _check_program(target)
         return
     if shutil.which(spec.python) is None:
         raise Refusal(f"PYTHON_EXEC={spec.python}: there is no such program; mend or unset it")
     if spec.mode != "module":
+        if re.fullmatch(r"python[\d.]*", os.path.basename(target)):
+            raise Refusal(f"{target} is no script; leave it out, since regroup starts Python")
+        if os.path.isdir(target) and not PathFinder.find_spec("__main__", [target]):
+            raise Refusal(f"{target} is a folder with no __main__.py; name the script")
         if not os.path.exists(target):
             raise Refusal(f"there is no script {target}; check the path, or use -m for a module")
         if not os.access(target, os.R_OK):
             raise Refusal(f"cannot read the script {target}; check its permissions")
     elif spec.python == sys.executable and not _has_module(target):
         raise Refusal(f"there is no module {target} here or installed; check the name")
+
+
+def _check_program(name: str) -> None:
+    path = shutil.which(name)
+    if path is None:
+        if not os.path.isfile(name):
+            raise Refusal(f"there is no such program as {name}; check the path")
+        mend = "make it executable (chmod +x)" if os.sep in name else f"write ./{name}"
+        raise Refusal(f"cannot run {name}; {mend}")
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        head = file.read(256)
+        if not head.startswith(b"#!") and b"\0" not in head:
+            raise Refusal(f"cannot run {name}; begin it with a line such as #!/bin/bash")
 
 
 def _has_module(name: str) -> bool:

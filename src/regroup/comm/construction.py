@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from regroup.comm import flag
+from regroup.comm import flag, gloo
 from regroup.comm.threads import Call
 
+_LOOK_S = 0.01
 _building: set[Call] = set()
 
 
@@ -31,9 +32,10 @@ def on_device(device: int | None, function: Callable[[], Any]) -> Callable[[], A
     return call
 
 
-def build(function: Callable[[], Any]) -> Any:
-    """`function()`, or Aborted as soon as the attempt is."""
+def build(function: Callable[[], Any], size: int = 0) -> Any:
+    """`function()`, or Aborted as soon as the attempt is. `size` is that of a group it builds."""
     flag.check()
+    before = gloo.threads()
     call = Call(on_device(current_device(), function))
     try:
         _building.add(call)
@@ -42,12 +44,25 @@ def build(function: Callable[[], Any]) -> Any:
         flag.check()
     except BaseException:
         call.abandon()
+        if call.abandoned and size:
+            addresses = gloo.listeners(gloo.threads() - before)
+            Call(lambda: gloo.stand_in_for_peers(addresses, size))
         raise
     finally:
         _building.discard(call)
     error, call.error = call.error, None
     if error is not None:
         raise error
+    return call.result
+
+
+def outcome(call: Call) -> Any:
+    """The same for a call that registers nothing, and so may go on after an abort."""
+    while not call.wait(_LOOK_S):
+        flag.check()
+    flag.check()
+    if call.error is not None:
+        raise call.error
     return call.result
 
 

@@ -1,9 +1,14 @@
 """This process's abort flag. It does not need torch."""
 
 import os
+import threading
+from typing import TYPE_CHECKING
 
 from regroup.core.errors import Aborted
 from regroup.process.flag import FlagPage
+
+if TYPE_CHECKING:
+    import torch
 
 
 class AbortFlag:
@@ -16,6 +21,17 @@ class AbortFlag:
 
     def is_set(self) -> bool:
         return self._page.words[self._index] != 0
+
+    @property
+    def address(self) -> int:
+        """Of the word, for host code. It stays valid as long as the process lives."""
+        return self._page.address + 4 * self._index
+
+    def device_address(self, device: "torch.device | str | int") -> int:
+        """Of the word, for kernels on that device. Ask before launching any that may hang."""
+        from regroup.comm import mapping
+
+        return mapping.device_address(self._page.address, device) + 4 * self._index
 
     @property
     def reason(self) -> str:
@@ -32,6 +48,8 @@ class _Process:
     def __init__(self) -> None:
         self.page = FlagPage()
         self.flag = AbortFlag(self.page)
+        # Held while an abort is carried out, so that a late one cannot hit the next groups.
+        self.aborting = threading.RLock()
         self.ended = False  # The whole attempt is over, so a new group cannot help.
 
 
@@ -44,7 +62,8 @@ def _process() -> _Process:
     return _processes.get(pid) or _processes.setdefault(pid, _Process())
 
 
-def current() -> AbortFlag:
+def abort_flag() -> AbortFlag:
+    """This attempt's flag. Ask again after a restart, and in each `process_group` block."""
     return _process().flag
 
 
@@ -58,12 +77,16 @@ def raise_flag(reason: str, *, ends_attempt: bool = False) -> None:
     process.flag._set(reason)
 
 
+def aborting() -> threading.RLock:
+    return _process().aborting
+
+
 def attempt_ended() -> bool:
     return _process().ended
 
 
 def check() -> None:
-    flag = current()
+    flag = abort_flag()
     if flag.is_set():
         raise Aborted(flag.reason)
 
@@ -71,6 +94,7 @@ def check() -> None:
 def renew() -> None:
     """Start with a clear flag. Holders of the old one go on seeing it set."""
     process = _process()
-    if process.flag.is_set() and not process.ended:
-        process.page.advance()
-        process.flag = AbortFlag(process.page)
+    with process.aborting:
+        if process.flag.is_set() and not process.ended:
+            process.page.advance()
+            process.flag = AbortFlag(process.page)

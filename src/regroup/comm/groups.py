@@ -1,6 +1,7 @@
 """Aborting every group of this process, and leaving torch as if it had never had one."""
 
 import contextlib
+import inspect
 import sys
 import time
 import warnings
@@ -9,23 +10,15 @@ from collections.abc import Callable
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
-from regroup.comm import construction, flag, gloo
+from regroup.comm import construction, flag, gloo, stores
 from regroup.comm.notes import notes
 from regroup.comm.threads import Call, wait_all
 
 ABORT_TIMEOUT_S = 10.0
 
-torch_destroy = c10d.destroy_process_group
+torch_destroy = inspect.unwrap(c10d.destroy_process_group)
 devices: dict[str, int | None] = {}  # By group name: where its builder stood.
-_claims: dict[int, "_Claim"] = {}
-
-
-class _Claim:
-    """Whoever first puts one in `_claims` aborts that group."""
-
-    def __init__(self, group: ProcessGroup) -> None:
-        self.group = group  # Keeps its id from being used again.
-        self.call: Call | None = None
+_aborts: dict[ProcessGroup, Call] = {}
 
 
 def live() -> list[ProcessGroup]:
@@ -41,21 +34,24 @@ def count_collectives() -> int:
 
 
 def abort_all() -> None:
-    """Start the aborts; the flag is already set. Waits for neither a peer nor a device."""
-    construction.abandon_all()
-    # One thread for each: a kernel of one group can block the abort of another until its own.
-    for group, name in list(c10d._world.pg_names.items()):
-        claim = _Claim(group)
-        if _claims.setdefault(id(group), claim) is claim:
-            bound = getattr(group, "bound_device_id", None)
-            device = bound.index if bound and bound.type == "cuda" else devices.get(name)
-            claim.call = Call(construction.on_device(device, _abort_of(group)))
-    gloo.cut_connections()
+    """Start the aborts, if the flag is set. Waits for neither a peer nor a device."""
+    with flag.aborting():
+        if not flag.abort_flag().is_set():
+            return
+        construction.abandon_all()
+        # One thread for each: a kernel of one group can block another's abort until its own.
+        for group, name in list(c10d._world.pg_names.items()):
+            if group not in _aborts:
+                bound = getattr(group, "bound_device_id", None)
+                device = bound.index if bound and bound.type == "cuda" else devices.get(name)
+                _aborts[group] = Call(construction.on_device(device, _abort_of(group)))
+        gloo.cut_connections()
+        stores.cut_connections()
 
 
 def _abort_of(group: ProcessGroup) -> Callable[[], None]:
     abort = getattr(group, "abort", None)
-    return abort or getattr(group, "shutdown", None) or (lambda: torch_destroy(group))
+    return abort or (lambda: torch_destroy(group))
 
 
 def note_leaving() -> None:
@@ -63,21 +59,34 @@ def note_leaving() -> None:
     notes.collectives += count_collectives()
 
 
-def tear_down(reason: str, timeout_s: float = ABORT_TIMEOUT_S) -> bool:
+def destroy() -> None:
+    """The collective way, for success."""
+    if c10d.is_initialized():
+        note_leaving()
+        torch_destroy()
+    devices.clear()
+    restore_excepthook()
+
+
+def tear_down(reason: str) -> bool:
     """Abort all groups and forget them. False if an abort was still stuck at the timeout."""
+    timeout_s = ABORT_TIMEOUT_S
     if live():
         note_leaving()
     flag.raise_flag(reason)
     abort_all()
-    calls = [claim.call for claim in list(_claims.values()) if claim.call]
+    calls = list(_aborts.values())
     finished = wait_all(calls, timeout_s)
     if not finished:
+        for call in calls:
+            call.abandon()  # torch's destroy would go on to clear the next block's groups.
         warnings.warn(
             f"regroup: a process group's abort did not return within {timeout_s:g} s and was left"
             " behind. Its device may be unusable until this process ends.",
             stacklevel=2,
         )
-    _forget()
+    with flag.aborting():
+        _forget()
     return finished
 
 
@@ -93,7 +102,7 @@ def _forget() -> None:
     c10d._world.tags_to_pg.clear()
     c10d._unregister_all_process_groups()
     c10d._world.group_count = 0
-    _claims.clear()
+    _aborts.clear()
     devices.clear()
     restore_excepthook()
     Call(groups.clear)  # A group's destructor joins its threads.

@@ -1,9 +1,10 @@
-"""Our hooks in torch.distributed. None of them is on the path of a collective.
+"""Importing this hooks torch.distributed. No hook is on the path of a collective.
 
 They replace functions that torch looks up in its own module at each call, so they hold whichever
 way a script has imported `init_process_group` or `new_group`.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -13,13 +14,89 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from regroup.comm import construction, flag, groups
+from regroup.comm import construction, flag, groups, stores
 from regroup.comm.notes import notes
 
+_met: list[bool] = []  # Not empty between the rendezvous of a default group and its construction.
+_handling = 0  # The id of the exception, if any, in whose handler the default group was built.
 
-def install() -> None:
-    if notes.hooked:
-        return
+
+@contextlib.contextmanager
+def _building_default_group(first_step: bool) -> Iterator[None]:
+    global _handling
+    if first_step:
+        if not stores.in_block():  # A block has renewed it, and an abort may have come since.
+            flag.renew()
+        notes.began_group, notes.left_at = True, None
+        notes.on_joining()
+        _handling = id(sys.exc_info()[1])
+    try:
+        yield
+    except BaseException:
+        c10d._world.group_count = 0  # Else the ranks would disagree on the next group's name.
+        raise
+
+
+def _abandonable(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: construction.build(lambda: original(*args, **kwargs))
+
+
+def _rendezvous(original: Callable[..., Any]) -> Callable[..., Any]:
+    def rendezvous(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        def meet() -> Any:
+            return next(original(*args, **kwargs))
+
+        with _building_default_group(first_step=True):
+            met = stores.meet(args, meet) if stores.in_block() else construction.build(meet)
+        _met.append(True)
+        return iter([met])
+
+    return rendezvous
+
+
+def _new_group(original: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        groups.devices[call.arguments["group_name"]] = construction.current_device()
+        size = call.arguments["group_size"]
+        if call.arguments["global_ranks_in_group"]:
+            return construction.build(lambda: original(*args, **kwargs), size)
+
+        def build_default() -> Any:
+            call.arguments["store"] = stores.for_default_group(call.arguments["store"])
+            return original(*call.args, **call.kwargs)
+
+        with _building_default_group(first_step=not _met):
+            _met.clear()
+            built = construction.build(build_default, size)
+        notes.on_joined()
+        return built
+
+    return new_group
+
+
+def _destroy(original: Callable[..., Any]) -> Callable[..., Any]:
+    def destroy_process_group(group: Any = None) -> None:
+        whole = group is None or group is c10d.GroupMember.WORLD
+        aborted = flag.abort_flag().is_set()
+        error = sys.exc_info()[1]
+        leaving_well = isinstance(error, SystemExit) and not error.code
+        failing = error is not None and id(error) != _handling and not leaving_well
+        if whole and (failing or aborted):
+            groups.tear_down(f"destroy_process_group was called under {type(error).__name__}")
+        elif whole and c10d.is_initialized():
+            groups.destroy()
+        elif failing and not aborted:
+            getattr(c10d, "_abort_process_group", original)(group)
+        elif not aborted:
+            original(group)
+
+    return destroy_process_group
+
+
+def _install() -> None:
     for name, wrap in (
         ("rendezvous", _rendezvous),
         ("_new_process_group_helper", _new_group),
@@ -35,56 +112,4 @@ def install() -> None:
     notes.hooked = True
 
 
-def _begin_default_group() -> None:
-    if not notes.began_group or notes.left_at is not None:
-        flag.renew()
-        notes.began_group, notes.left_at = True, None
-        notes.on_joining()
-
-
-def _abandonable(original: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: construction.build(lambda: original(*args, **kwargs))
-
-
-def _rendezvous(original: Callable[..., Any]) -> Callable[..., Any]:
-    def rendezvous(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        _begin_default_group()
-        return iter([construction.build(lambda: next(original(*args, **kwargs)))])
-
-    return rendezvous
-
-
-def _new_group(original: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(original)
-
-    def new_group(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        default = not call.arguments["global_ranks_in_group"]
-        if default:
-            _begin_default_group()
-        groups.devices[call.arguments["group_name"]] = construction.current_device()
-        built = construction.build(lambda: original(*call.args, **call.kwargs))
-        if default:
-            notes.on_joined()
-        return built
-
-    return new_group
-
-
-def _destroy(original: Callable[..., Any]) -> Callable[..., Any]:
-    def destroy_process_group(group: Any = None) -> None:
-        whole = group is None or group is c10d.GroupMember.WORLD
-        error = sys.exc_info()[1]
-        failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
-        if failing or flag.current().is_set():
-            if whole:
-                groups.tear_down(f"destroy_process_group was called under {type(error).__name__}")
-                return
-            if not flag.current().is_set():
-                c10d._abort_process_group(group)
-                return
-        elif whole and dist.is_initialized():
-            groups.note_leaving()
-        original(group)
-
-    return destroy_process_group
+_install()

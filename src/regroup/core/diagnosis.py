@@ -105,12 +105,14 @@ def blame(incident: Incident, culprit: RankEvidence) -> Incident:
 def _with_culprits(
     incident: Incident, culprits: set[int], ranks: Sequence[RankEvidence]
 ) -> Incident:
-    victims = (rank.rank for rank in ranks if rank.rank not in culprits and not _succeeded(rank))
+    victims = (rank.rank for rank in ranks if rank.rank not in culprits and _was_cut_short(rank))
     return replace(incident, ranks=tuple(sorted(culprits)), victims=tuple(victims))
 
 
-def _succeeded(rank: RankEvidence) -> bool:
-    return rank.death is not None and rank.death.status == 0 and not rank.testimony.raised
+def _was_cut_short(rank: RankEvidence) -> bool:
+    if (raised := _fatal(rank)) and raised.nature == "own":
+        return False
+    return rank.death is None or rank.death.status != 0 or rank.testimony.raised is not None
 
 
 def _fatal(rank: RankEvidence) -> Raised | None:
@@ -141,13 +143,15 @@ def _charge(rank: RankEvidence) -> Charge | None:
     if raised and raised.exit_status and not (death and death.status == 0):
         status = raised.exit_status
         cause = Incident(
-            kind="exit", summary=raised.summary, traceback=raised.traceback, status=status
+            kind="exit", summary=raised.summary, traceback=raised.traceback or None, status=status
         )
         return Charge(Weight.FAILED, at, cause)
     if status and not (raised and said.status):
         trace = (death and death.stack) or (raised and raised.traceback) or None
         summary = f"exited with status {status}"
-        cause = Incident(kind="exit", summary=summary, traceback=trace, status=status)
+        shell = f"That is how a shell reports a command killed by {signal_name(status - 128)}."
+        notes = (shell,) if not said.own and 128 < status < 160 else ()
+        cause = Incident(kind="exit", summary=summary, traceback=trace, status=status, notes=notes)
         return Charge(Weight.FAILED, at, cause)
     if raised and (status or not death):
         gave_up = bool(status) or said.left_at is not None

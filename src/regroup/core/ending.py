@@ -29,11 +29,7 @@ def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
     if node.phase is not Phase.RUNNING:
         return node, []
     node = _begin(replace(node, verdict=verdict), now)
-    reason = "the attempt was ended"
-    if verdict:
-        incident = verdict.incident
-        who = "the job" if incident.rank is None else f"rank {incident.rank}"
-        reason = f"{who} failed: {incident.summary}"
+    reason = _reason(verdict) if verdict else "the attempt was ended"
     living = [rank for rank in node.ranks if rank.alive]
     aborts = [n.TellProbes(rank.worker, m.Abort(reason)) for rank in living if rank.probes]
     ranks = (replace(rank, term_at=_term_at(node, rank, now)) for rank in living)
@@ -137,8 +133,10 @@ def _killed(node: Node, rank: Rank, now: float) -> Rank:
 def _signal(node: Node, rank: Rank, signum: int) -> n.Action:
     if node.spec.mode != "program":
         return n.TellKeeper(rank.worker, m.Signal(signum))
+    # A wrapper gets it along with its Pythons: its traps run, and its next line does not.
+    pids = (rank.evidence.pid, *rank.probes) if rank.probes else ()
     grace_s = node.spec.grace_s if node.stop is not None else 0.0
-    return n.TellKeeper(rank.worker, m.Signal(signum, rank.probes, True, grace_s))
+    return n.TellKeeper(rank.worker, m.Signal(signum, pids, True, grace_s))
 
 
 def _remind(node: Node) -> list[n.Action]:
@@ -146,4 +144,10 @@ def _remind(node: Node) -> list[n.Action]:
     if not slow or node.verdict is None:
         return []
     wait = f"{name_ranks(slow)} may take up to {node.spec.grace_s:g} s to clean up"
-    return [n.Say(f"attempt {node.attempt} has failed; {wait}, and then the cause is shown")]
+    return [n.Say(f"{_reason(node.verdict)}; {wait} (--shutdown-timeout)")]
+
+
+def _reason(verdict: p.Verdict) -> str:
+    incident = verdict.incident
+    who = "the job" if incident.rank is None else f"rank {incident.rank}"
+    return f"{who} failed: {incident.summary}"

@@ -15,3 +15,9 @@ class InjectedFault(RuntimeError):
     """What `--inject raise` raises."""
 
     __module__ = "regroup"
+
+
+class WaitTimeout(TimeoutError):
+    """A wait ran out of time with no abort: a real hang."""
+
+    __module__ = "regroup"

@@ -175,7 +175,7 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
             if message.late:
                 actions.append(n.TellJob(p.Unfaithful(node.attempt)))
         case m.Unheard():
-            text = f"{signal_name(message.signum)} was not passed to ranks that have no handler"
+            text = f"{signal_name(message.signum)} was not passed to scripts that have no handler"
             actions = [n.Say(text, once=True)]
         case m.Died():
             rank = replace(rank, evidence=replace(evidence, death=message.death))

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable
+from traceback import FrameSummary
 
 from regroup.core.record import Record
+from regroup.core.text import clip
 
 MAX_FRAMES = 100
 _THREAD = re.compile(r"^(Current thread|Thread) 0x[0-9a-f]+.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.0-9]*/|^<frozen ")
 _OURS = re.compile(r"/regroup/(worker|comm)/\w+\.py$|^<frozen runpy>$|/runpy\.py$")
 
 
@@ -25,6 +28,19 @@ def without_ours(frames: Iterable[Frame]) -> Stack:
     """Leave out what started the script, and regroup's hooks."""
     kept = [frame for frame in frames if not _OURS.search(frame.file)]
     return tuple(kept[1:] if kept and kept[0].file == "<string>" else kept)[-MAX_FRAMES:]
+
+
+def from_summaries(summaries: Iterable[FrameSummary]) -> Stack:
+    return without_ours(
+        Frame(clip(s.filename, 500), s.lineno or 0, clip(s.name, 200), clip(s.line or "", 200))
+        for s in summaries
+    )
+
+
+def users_end(stack: Stack) -> Stack:
+    """Up to the last frame that is not an installed library's; all of it, if there is none."""
+    users = [index for index, frame in enumerate(stack) if not _LIBRARY.search(frame.file)]
+    return stack[: users[-1] + 1] if users else stack
 
 
 def read_dump(dump: str, crashed: bool) -> Stack:

@@ -4,18 +4,15 @@ import contextlib
 import ctypes
 import os
 import socket
+from typing import Any
 
 from regroup.process.linux import libc
 
 
 def peer_port(fd: int) -> int | None:
     """None for anything but a connected TCP socket."""
-    address, size = ctypes.create_string_buffer(128), ctypes.c_uint32(128)
-    if libc.getpeername(fd, address, ctypes.byref(size)) != 0:
-        return None
-    if ctypes.c_ushort.from_buffer(address).value not in (socket.AF_INET, socket.AF_INET6):
-        return None
-    return int.from_bytes(address.raw[2:4], "big")
+    address = _address(libc.getpeername, fd)
+    return address[1] if address else None
 
 
 def cut(fd: int, inode: int) -> None:
@@ -30,3 +27,31 @@ def cut(fd: int, inode: int) -> None:
                 libc.shutdown(copy, socket.SHUT_RDWR)
         finally:
             os.close(copy)
+
+
+def connected_to(port: int) -> set[tuple[int, int]]:
+    """The descriptor and inode of each of this process's connections to that port."""
+    found = set()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if peer_port(fd) == port:
+            with contextlib.suppress(OSError):
+                found.add((fd, os.fstat(fd).st_ino))
+    return found
+
+
+def listening_at(fd: int, inode: int) -> tuple[str, int] | None:
+    """The address of this TCP listener. None for anything else."""
+    address = _address(libc.getsockname, fd)
+    with contextlib.suppress(OSError):
+        if os.fstat(fd).st_ino == inode and peer_port(fd) is None:
+            return address
+    return None
+
+
+def _address(ask: Any, fd: int) -> tuple[str, int] | None:
+    packed, size = ctypes.create_string_buffer(128), ctypes.c_uint32(128)
+    family = 0 if ask(fd, packed, ctypes.byref(size)) else ctypes.c_ushort.from_buffer(packed).value
+    if family not in (socket.AF_INET, socket.AF_INET6):
+        return None
+    host = packed.raw[4:8] if family == socket.AF_INET else packed.raw[8:24]
+    return socket.inet_ntop(family, host), int.from_bytes(packed.raw[2:4], "big")

@@ -6,6 +6,8 @@ import signal
 import traceback
 from types import TracebackType
 
+from regroup.comm import flag
+from regroup.core import stacks
 from regroup.core.evidence import Nature, Raised, nature_of
 from regroup.core.text import MAX_TRACEBACK, clip, one_line
 
@@ -38,6 +40,9 @@ def describe(error: BaseException, at: float) -> Raised | None:
     renamed = foreign is not None and error.__cause__ is not None
     text = traceback.format_exception(type(error), error, users_part(error.__traceback__))
     text = [part for part in text if not _OUR_FRAME.match(part)]
+    if leaving and len(chain) == 1:  # No error: only the script's own line is of interest.
+        stack = stacks.from_summaries(traceback.extract_tb(error.__traceback__))
+        text = [stacks.show(stacks.users_end(stack)[-1:])]
     return Raised(
         summary=summarise(error),
         traceback=clip("".join(clip(part, MAX_TRACEBACK // 4) for part in text), MAX_TRACEBACK),
@@ -47,6 +52,13 @@ def describe(error: BaseException, at: float) -> Raised | None:
         handling=summarise(chain[foreign - 1]) if foreign else None,
         own_error=natures[-1] == "own" and not leaving and not renamed,
     )
+
+
+def is_our_doing(error: BaseException) -> bool:
+    """Whether it only shows how the rank was stopped, which no log needs a traceback for."""
+    nature = _nature(error)
+    cut_off = nature == "lost-contact" and flag.abort_flag().is_set()
+    return error.__context__ is None and (nature in ("interrupted", "aborted") or cut_off)
 
 
 def summarise(error: BaseException) -> str:

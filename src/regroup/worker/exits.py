@@ -66,7 +66,8 @@ def _excepthook(kind: type[BaseException], error: BaseException, tb: TracebackTy
         frame = frame.f_back
     if frame.f_back is None:
         script_ended(error, errors.exit_status(error))
-    if not (_watch and _watch.quiet and _watch.pid == os.getpid() and _watch.error is error):
+    reported = _watch and _watch.pid == os.getpid() and _watch.error is error
+    if not (_watch and reported and (_watch.quiet or errors.is_our_doing(error))):
         sys.__excepthook__(kind, error, tb)
 
 

@@ -38,7 +38,7 @@ def run(
     )
     if start.cold:
         cold()
-    attached = probe.attach(contact, warm=True)
+    attached = probe.Probe(contact, warm=True)
 
     def unfaithful(reason: str) -> None:
         # Once peers have seen this process, it cannot start over without them.

@@ -171,7 +171,7 @@ def load(names: Sequence[str]) -> Libraries:
     loaded = []
     with contextlib.suppress(ImportError):
         loaded.append(_import("numpy", "numpy.random"))
-    ours = (f"regroup.comm.{name}" for name in ("hooks", "forks", "recorder", "store"))
+    ours = (f"regroup.comm.{name}" for name in ("forks", "recorder", "server"))
     try:
         loaded.append(_import("torch", *ours))
     except Exception as error:
@@ -180,7 +180,6 @@ def load(names: Sequence[str]) -> Libraries:
             " install it there with `pip install torch`",
             1,
         ) from error
-    sys.modules["regroup.comm.hooks"].install()
     cold_reason = _spoilt("torch")
     for name in names:
         try:
@@ -194,7 +193,7 @@ def load(names: Sequence[str]) -> Libraries:
         del os.environ[variable]
     os.environ.update(environment)
     tempfile.tempdir = None
-    libraries = Libraries(loaded, sys.modules["regroup.comm.store"].serve)
+    libraries = Libraries(loaded, sys.modules["regroup.comm.server"].serve)
     libraries.cold_reason = cold_reason
     gc.freeze()  # Keeps the forks' collections from touching, and so copying, these pages.
     gc.enable()

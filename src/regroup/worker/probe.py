@@ -11,7 +11,7 @@ import threading
 import time
 from typing import Any, NamedTuple, NoReturn
 
-from regroup.comm import flag
+from regroup.comm import aborting, flag
 from regroup.comm.notes import notes
 from regroup.core import messages as m
 from regroup.core.errors import Aborted, InjectedFault
@@ -59,6 +59,9 @@ class Probe:
         self._agent.send(attached, [flag.page().fd, dumps])
         notes.on_joining = lambda: self.send(m.Joining())
         notes.on_joined = lambda: self.send(m.Joined())
+        notes.on_abort = lambda: self.send(m.Testified(self._testify()))
+        notes.supervised = True
+        os.register_at_fork(after_in_child=lambda: setattr(notes, "supervised", False))
         exits.watch(self._script_ended, quiet=self._own and contact.console)
         # Not a `threading.Thread`: the script's `threading.enumerate()` should not change.
         _thread.start_new_thread(self._run, ())
@@ -94,6 +97,7 @@ class Probe:
             ended_at=end.ended_at,
             status=end.status,
             left_at=notes.left_at,
+            aborted=notes.aborted,
             collectives=collectives,
             waiting=waiting,
         )
@@ -136,10 +140,7 @@ class Probe:
         else:
             self._aborted_at = time.monotonic()
             self._interrupter.request(Aborted(reason))
-        if notes.began_group and notes.left_at is None:
-            from regroup.comm import groups
-
-            groups.abort_all()
+        aborting.free_waits()
 
     def _insist(self) -> None:
         interrupter = self._interrupter
@@ -180,20 +181,7 @@ def _catch_crashes() -> int:
     return dumps
 
 
-def attach(contact: Contact, warm: bool) -> Probe:
-    return Probe(contact, warm)
-
-
 def attach_cold() -> None:
-    """In a new interpreter, before its script: attach now, and hook torch when it is imported."""
-    from regroup.worker.after_import import after_import
-
+    """In a new interpreter, before its script."""
     with contextlib.suppress(OSError):  # The attempt may be over.
-        attach(Contact.decode(os.environ.pop(CONTACT)), warm=False)
-        after_import("torch", _hook_torch)
-
-
-def _hook_torch() -> None:
-    from regroup.comm import hooks
-
-    hooks.install()
+        Probe(Contact.decode(os.environ.pop(CONTACT)), warm=False)

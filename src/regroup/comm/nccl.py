@@ -1,0 +1,43 @@
+"""The settings under which NCCL's groups can be aborted. torch reads them as each is built."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+_DEFAULT_TIMEOUT = timedelta(minutes=10)
+
+
+def settings(timeout: timedelta | None) -> dict[str, str]:
+    seconds = math.ceil((timeout or _DEFAULT_TIMEOUT).total_seconds())
+    return {
+        # A blocking init has no handle to abort until it returns.
+        "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
+        # It bounds healthy inits too, so it is no shorter than the wait that the user allows.
+        "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(seconds),
+        # The watchdog sleeps four times this for each failed collective, and teardown joins it.
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
+        # After a dump the monitor sleeps for minutes, and later kills the process.
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        "TORCH_NCCL_ENABLE_MONITORING": "0",
+        # Else a CUDA error that the watchdog meets ends the process before the script's is shown.
+        "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    }
+
+
+@contextlib.contextmanager
+def abortable(backend: Any, timeout: timedelta | None) -> Iterator[None]:
+    """Set those that the user has not, for as long as the groups live."""
+    wanted = "nccl" in str(backend).lower() or dist.is_nccl_available()
+    added = {key: value for key, value in settings(timeout).items() if key not in os.environ}
+    added = added if wanted else {}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for key in added:
+            os.environ.pop(key, None)
