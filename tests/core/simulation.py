@@ -46,7 +46,7 @@ class Simulation:
 
     @property
     def deadline(self):
-        return min(node.deadline(self.node, self.now), self.job.deadline)
+        return min(node.deadline(self.node), self.job.deadline)
 
     def wait(self, seconds):
         end = self.now + seconds

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from regroup.agent import stores
 from regroup.agent.output import Output
+from regroup.agent.queries import Queries
 from regroup.agent.switchboard import Switchboard
 from regroup.agent.template import Template
 from regroup.agent.workers import Workers
@@ -63,11 +64,12 @@ class Agent:
         self._link = Link(MemoryEngine(), host)
         self._board = board = Switchboard()
         board.watch(signals, self._take_signals)
-        address = f"regroup/{os.geteuid()}/{os.getpid()}-{os.urandom(4).hex()}"
+        address = channel.new_address()
         listener = channel.listen(address)
         post = self._events.append
         self._template = Template(spec, address, board, post)
-        self._workers = Workers(listener, self._template, board, post)
+        self._queries = Queries(spec, board, lambda: output.story, post)
+        self._workers = Workers(listener, self._template, board, post, self._queries.take)
         self._stores = stores.Stores(
             spec, first_listener, self._template, board, lambda: post(n.StoreLost())
         )
@@ -103,7 +105,7 @@ class Agent:
 
     def _wait(self) -> None:
         now = self._now()
-        timeout_s = max(min(node.deadline(self._node, now), self._job.deadline) - now, 0)
+        timeout_s = max(min(node.deadline(self._node), self._job.deadline) - now, 0)
         timeout_s = timeout_s if timeout_s == math.inf else min(timeout_s, _LOOK_S)
         ready = self._board.wait(timeout_s)
         overslept_s = self._now() - now - timeout_s
@@ -144,6 +146,12 @@ class Agent:
                 self._workers.tell_keeper(action.worker, action.message)
             case n.TellProbes():
                 self._workers.tell_probes(action.worker, action.message)
+            case n.Examine():
+                self._workers.examine(action.worker, action.wake)
+            case n.ReadExaminations():
+                self._events.append(self._workers.read_examinations())
+            case n.AnswerUser():
+                self._queries.answer(action.ranks)
             case n.GiveUp():
                 self._workers.give_up(action.worker)
             case n.TellJob():

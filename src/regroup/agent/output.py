@@ -12,7 +12,7 @@ from regroup.core.incident import Incident
 from regroup.core.spec import JobSpec, Refusal
 from regroup.core.story import Story, record
 from regroup.report import console, files
-from regroup.report.verdict import recovery_line, verdict_lines
+from regroup.report.verdict import notice_lines, recovery_line, straggler_line, verdict_lines
 
 _TEE_S = 0.1
 _FINISH_S = 10.0
@@ -67,6 +67,10 @@ class Output:
                 self._announce(verdict)
             case p.Recovered():
                 self.say(recovery_line(decision))
+            case p.Notice():
+                self.say(*notice_lines(decision))
+            case p.Straggling():
+                self.say(straggler_line(decision.straggler))
 
     def close(self) -> None:
         self._disk.finish(_FINISH_S)

@@ -9,23 +9,28 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from regroup.agent.examine import Examination
 from regroup.agent.switchboard import Switchboard
 from regroup.agent.template import Template
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import stacks
 from regroup.core.evidence import Death, Testimony
+from regroup.core.status import Query
 from regroup.core.text import MAX_TRACEBACK, clip
 from regroup.process import linux, tree
 from regroup.process.channel import Channel, close_all, same_user
 from regroup.process.flag import FlagPage
 from regroup.report.files import read_error_file
 
+_MAX_DUMP = 1 << 20
+
 
 @dataclass
 class _Probe:
     channel: Channel
     pid: int
+    thread: int
     page: FlagPage
 
 
@@ -48,7 +53,10 @@ class Workers:
         template: Template,
         board: Switchboard,
         post: Callable[[n.Event], None],
+        on_query: Callable[[Channel, Query], None],
     ) -> None:
+        self._on_query = on_query
+        self._examinations: list[tuple[int, Examination]] = []
         self._listener = listener
         self._template = template
         self._board = board
@@ -83,6 +91,17 @@ class Workers:
             if isinstance(message, m.Abort):
                 probe.page.set()  # This needs no GIL, and the probe may not get it.
             self._board.send(probe.channel, message)
+
+    def examine(self, number: int, wake: bool) -> None:
+        worker = self._workers.get(number)
+        if worker and worker.probes and worker.dumps is not None:
+            probe = worker.probes[-1]
+            examination = Examination(probe.pid, probe.thread, worker.dumps, wake)
+            self._examinations.append((number, examination))
+
+    def read_examinations(self) -> n.Examinations:
+        examinations, self._examinations = self._examinations, []
+        return n.Examinations({number: examination.read() for number, examination in examinations})
 
     def pause(self, paused: bool) -> None:
         for number in self._workers:
@@ -123,9 +142,9 @@ class Workers:
         if not worker.explained and (raised := read_error_file(worker.error_file, death.at)):
             status = death.status if death.status > 0 else None
             self._post(n.FromWorker(number, m.Testified(Testimony(raised=raised, status=status))))
-        dump = b"" if worker.dumps is None else os.pread(worker.dumps, 1 << 20, 0)
+        dump = b"" if worker.dumps is None else _tail(worker.dumps)
         crash = dump.decode(errors="replace").partition("Fatal Python error")[2]
-        stack = stacks.show(stacks.read_dump(crash, crashed=True))
+        stack = stacks.show(stacks.read_dump(crash, current=True))
         out_of_memory = death.status == -signal.SIGKILL and linux.oom_kills() > worker.oom_kills
         return replace(death, stack=clip(stack, MAX_TRACEBACK), out_of_memory=out_of_memory)
 
@@ -151,14 +170,17 @@ class Workers:
     def _greet(self, sock: socket.socket) -> None:
         known: list[tuple[int, _Worker, _Probe]] = []
 
-        def on_message(message: m.FromProbe, descriptors: list[int]) -> None:
+        def on_message(message: m.FromProbe | Query, descriptors: list[int]) -> None:
+            if isinstance(message, Query):
+                self._on_query(channel, message)
+                return
             if not known:
                 if not isinstance(message, m.Attached) or message.worker not in self._workers:
                     close_all(descriptors)
                     self._board.close(channel)
                     return
                 worker = self._workers[message.worker]
-                probe = _Probe(channel, message.pid, FlagPage(descriptors[0]))
+                probe = _Probe(channel, message.pid, message.thread, FlagPage(descriptors[0]))
                 worker.probes.append(probe)
                 close_all([] if worker.dumps is None else [worker.dumps])
                 worker.dumps = descriptors[1]
@@ -174,5 +196,9 @@ class Workers:
                 probe.page.close()
                 self._post(n.FromWorker(number, n.Detached(probe.pid)))
 
-        channel = self._board.connect(sock, m.FromProbe, on_message, on_end)
+        channel = self._board.connect(sock, m.FromProbe | Query, on_message, on_end)
         self._board.drain(channel)
+
+
+def _tail(fd: int) -> bytes:
+    return os.pread(fd, _MAX_DUMP, max(os.fstat(fd).st_size - _MAX_DUMP, 0))

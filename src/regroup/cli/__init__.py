@@ -6,7 +6,10 @@ from collections.abc import Sequence
 
 from regroup import __version__
 
-_COMMANDS = {"run": "run a job, with torchrun's flags"}
+_COMMANDS = {
+    "run": "run a job, with torchrun's flags",
+    "status": "show what your running jobs are doing",
+}
 _USAGE = "\n".join(
     [
         "usage: regroup COMMAND [ARGUMENTS]",

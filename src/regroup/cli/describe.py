@@ -57,6 +57,9 @@ def describe(
     }
     if nproc > 1 and "OMP_NUM_THREADS" not in variables:
         environment["OMP_NUM_THREADS"] = "1"
+    sized = {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & variables.keys()
+    if not sized and machine.recorder_is_off_by_default():
+        environment["TORCH_FR_BUFFER_SIZE"] = environment["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
     grace_s = flags.shutdown_timeout
     if grace_s is None:
         grace_s = _seconds(variables, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30.0)
@@ -71,6 +74,7 @@ def describe(
         master_port=port,
         max_restarts=flags.max_restarts or 0,
         no_restart_on=frozenset(_numbers("--no-restart-on", flags.no_restart_on or [], 1, 255)),
+        hang_timeout_s=flags.hang_timeout,
         grace_s=grace_s,
         unkillable_s=_seconds(variables, "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT", 0) or 10.0,
         stop_signals=_stop_signals(signals, notices),

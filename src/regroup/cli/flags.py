@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from regroup.cli.parser import Parser, count, seconds
+from regroup.cli.parser import Parser, count, positive_seconds, seconds
 from regroup.core.spec import Refusal
 
 _SWITCH: dict[str, Any] = {"action": "store_true"}
@@ -51,6 +51,11 @@ _TORCHRUN: list[tuple[str, str, dict[str, Any]]] = [
 ]
 _OURS: list[tuple[str, str, dict[str, Any]]] = [
     ("--report", "keep a JSON report in this file", {"metavar": "FILE"}),
+    (
+        "--hang-timeout",
+        "how long ranks may wait for another (default: their group's own timeout)",
+        {"type": positive_seconds, "metavar": "SECONDS"},
+    ),
     ("--cold", "start a new interpreter for every worker", _SWITCH),
     (
         "--preload",

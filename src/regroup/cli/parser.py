@@ -1,6 +1,7 @@
 """An argument parser whose errors are one line, and the values that commands share."""
 
 import argparse
+import contextlib
 import math
 from typing import NoReturn
 
@@ -30,3 +31,10 @@ def seconds(text: str) -> float:
     if not 0 <= value < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more")
     return value
+
+
+def positive_seconds(text: str) -> float:
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        if value := seconds(text):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")

@@ -80,7 +80,7 @@ def finish(
 
 def _is_lost_contact(error: RuntimeError) -> bool:
     types = [f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__]
-    return nature_of(types, str(error)[:4000]) == "lost-contact"
+    return nature_of(types, str(error)[:4000]) in ("lost-contact", "timed-out")
 
 
 def _check_backend(backend: Any) -> None:

@@ -7,18 +7,34 @@ way a script has imported `init_process_group` or `new_group`.
 import contextlib
 import functools
 import inspect
+import math
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from regroup.comm import construction, flag, groups, stores
-from regroup.comm.notes import notes
+from regroup.comm import construction, flag, groups, recorder, stores
+from regroup.comm import waits as waits  # The probe finds it loaded, and never imports torch.
+from regroup.comm.notes import GroupNote, notes
+from regroup.core.text import name_ranks
 
 _met: list[bool] = []  # Not empty between the rendezvous of a default group and its construction.
 _handling = 0  # The id of the exception, if any, in whose handler the default group was built.
+
+
+@contextlib.contextmanager
+def _building(name: str, members: Sequence[int], timeout: timedelta | None) -> Iterator[GroupNote]:
+    timeout_s = timeout.total_seconds() if timeout else math.inf
+    label = f"group {name[:8]} ({name_ranks(members)})" if members else "the default group"
+    note = notes.building[threading.get_ident()] = GroupNote(name, label, members, timeout_s)
+    try:
+        yield note
+    finally:
+        del notes.building[threading.get_ident()]
 
 
 @contextlib.contextmanager
@@ -27,7 +43,8 @@ def _building_default_group(first_step: bool) -> Iterator[None]:
     if first_step:
         if not stores.in_block():  # A block has renewed it, and an abort may have come since.
             flag.renew()
-        notes.began_group, notes.left_at = True, None
+        recorder.forget_groups()
+        notes.began_group, notes.left_at, notes.groups = True, None, {}
         notes.on_joining()
         _handling = id(sys.exc_info()[1])
     try:
@@ -46,7 +63,7 @@ def _rendezvous(original: Callable[..., Any]) -> Callable[..., Any]:
         def meet() -> Any:
             return next(original(*args, **kwargs))
 
-        with _building_default_group(first_step=True):
+        with _building_default_group(first_step=True), _building("0", (), kwargs.get("timeout")):
             met = stores.meet(args, meet) if stores.in_block() else construction.build(meet)
         _met.append(True)
         return iter([met])
@@ -59,18 +76,24 @@ def _new_group(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def new_group(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
-        groups.devices[call.arguments["group_name"]] = construction.current_device()
-        size = call.arguments["group_size"]
-        if call.arguments["global_ranks_in_group"]:
-            return construction.build(lambda: original(*args, **kwargs), size)
+        name, size = call.arguments["group_name"], call.arguments["group_size"]
+        members, timeout = call.arguments["global_ranks_in_group"], call.arguments.get("timeout")
+        groups.devices[name] = construction.current_device()
+        if members:
+            with _building(name, tuple(members), timeout) as note:
+                built = construction.build(lambda: original(*args, **kwargs), size)
+                notes.groups[name] = note
+            return built
 
         def build_default() -> Any:
             call.arguments["store"] = stores.for_default_group(call.arguments["store"])
             return original(*call.args, **call.kwargs)
 
-        with _building_default_group(first_step=not _met):
+        with _building_default_group(first_step=not _met), _building(name, (), timeout) as note:
             _met.clear()
             built = construction.build(build_default, size)
+            notes.groups[name] = note._replace(members=range(size))
+        notes.rank = call.arguments["group_rank"]
         notes.on_joined()
         return built
 

@@ -1,9 +1,17 @@
 """What the hooks in torch have seen in this attempt. The probe reads it; it needs no torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from regroup.core.evidence import Raised
+
+
+class GroupNote(NamedTuple):
+    name: str
+    label: str
+    members: Sequence[int]  # Empty for a default group that is still being built.
+    timeout_s: float
 
 
 @dataclass
@@ -14,6 +22,9 @@ class Notes:
     aborted: Raised | None = None
     left_at: float | None = None
     collectives: int = 0  # Of groups that have gone.
+    rank: int = 0
+    groups: dict[str, GroupNote] = field(default_factory=dict)
+    building: dict[int, GroupNote] = field(default_factory=dict)  # By the thread that asked.
     on_joining: Callable[[], None] = lambda: None
     on_abort: Callable[[], None] = lambda: None
     on_joined: Callable[[], None] = lambda: None

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from regroup.core import stacks
 from regroup.core.evidence import Death, Raised, RankEvidence
 from regroup.core.incident import Incident, OtherError
 from regroup.core.text import signal_name
@@ -37,7 +38,7 @@ class Charge(NamedTuple):
 def has_failed(rank: RankEvidence) -> bool:
     """Whether this rank dooms its attempt, as its cause or as a victim."""
     said = rank.testimony
-    if said.aborted:
+    if said.aborted or said.transport_broke:
         return True
     if rank.death:
         return rank.death.status != 0
@@ -78,6 +79,8 @@ def amend(incident: Incident, ranks: Sequence[RankEvidence]) -> Incident:
         if (raised := _fatal(group[0])) and raised.traceback != incident.traceback
     )
     incident = replace(incident, other_errors=others)
+    if incident.parties and not alike:
+        return incident  # It was judged on waits, which its victims were the ones to have.
     return _with_culprits(incident, {*incident.ranks, *(rank.rank for rank in alike)}, ranks)
 
 
@@ -129,11 +132,13 @@ def _charge(rank: RankEvidence) -> Charge | None:
             kind="abort", summary=said.aborted.summary, traceback=said.aborted.traceback
         )
         return Charge(Weight.FAILED, said.aborted.at, cause)
-    if raised and raised.nature in ("lost-contact", "aborted"):
+    if raised and raised.nature in ("lost-contact", "timed-out", "aborted"):
         if raised.handling is None:
             return None
         cause = Incident(kind="exception", summary=raised.handling, traceback=raised.traceback)
         return Charge(Weight.HANDLING, raised.at, cause)
+    if said.transport_broke and not death:
+        death = Death(-signal.SIGABRT, stack=stacks.show(said.scene.stack if said.scene else ()))
     moments = (raised and raised.at, said.left_at, said.ended_at, death and death.at)
     at = min((moment for moment in moments if isinstance(moment, float)), default=0.0)
     if death and death.status < 0 and not said.status:
@@ -201,10 +206,13 @@ def _killed(death: Death) -> Incident:
 def _undecided(ranks: Sequence[RankEvidence]) -> Incident:
     errors = [raised for rank in ranks if (raised := rank.testimony.raised)]
     first = min(errors, key=lambda raised: raised.at, default=Raised("the cause is unknown", ""))
+    note = "Ranks lost contact, but none failed first. Look at the network between them."
     return Incident(
         kind="exception",
         summary=first.summary,
         traceback=first.traceback or None,
         victims=tuple(rank.rank for rank in ranks),
-        notes=("Ranks lost contact, but none failed first. Look at the network between them.",),
+        notes=(
+            "The wait was too short to be looked into." if first.nature == "timed-out" else note,
+        ),
     )

@@ -110,9 +110,7 @@ def _begin(node: Node, now: float) -> Node:
     if node.phase is Phase.ENDING:
         return node
     ranks = (replace(rank, kill_at=now + node.spec.grace_s) for rank in node.ranks)
-    return replace(
-        node.having(ranks), phase=Phase.ENDING, inquiry=None, remind_at=now + REMIND_AFTER_S
-    )
+    return replace(node.having(ranks), phase=Phase.ENDING, remind_at=now + REMIND_AFTER_S)
 
 
 def _term_at(node: Node, rank: Rank, now: float) -> float:

@@ -5,15 +5,20 @@ from collections.abc import Sequence
 from typing import Literal
 
 from regroup.core.record import Record
+from regroup.core.scene import Examined, Scene
 
 # "own" is a fault of the rank's. The rest are what a rank gets when it is not the cause.
-Nature = Literal["own", "lost-contact", "aborted", "interrupted", "debugger-quit"]
+Nature = Literal["own", "lost-contact", "timed-out", "aborted", "interrupted", "debugger-quit"]
 
 _LOST_CONTACT = re.compile(
     r"gloo/transport/\S+\] .*(Connection (closed|reset|refused)|Broken pipe|Socket (un|closed)"
-    r"|Read error|writev|pair closure)"
+    r"|Read error|writev)"
     r"|connectFullMesh failed"
     r"|NCCL communicator was aborted|ncclRemoteError|remote process exited"
+)
+_TIMED_OUT = re.compile(
+    r"Timed out waiting \d+ms for (send|recv) operation|Application timeout caused pair closure"
+    r"|wait timeout after \d+ms|Socket Timeout|Watchdog caught collective operation timeout"
 )
 
 
@@ -38,6 +43,8 @@ class Testimony(Record, frozen=True):
     aborted: Raised | None = None  # Its call of `regroup.abort`.
     collectives: int = 0  # How many it has finished in this attempt.
     waiting: bool = False
+    transport_broke: bool = False  # Gloo read more than was expected, and is ending this process.
+    scene: Scene | None = None
 
 
 class Death(Record, frozen=True):
@@ -55,6 +62,7 @@ class RankEvidence(Record, frozen=True):
     testimony: Testimony = Testimony()
     death: Death | None = None
     injected: bool = False
+    examined: Examined | None = None
 
 
 def nature_of(types: Sequence[str], message: str) -> Nature:
@@ -65,6 +73,8 @@ def nature_of(types: Sequence[str], message: str) -> Nature:
         return "interrupted"
     if "bdb.BdbQuit" in types:
         return "debugger-quit"
+    if "builtins.RuntimeError" in types and _TIMED_OUT.search(message):
+        return "timed-out"
     if "torch.distributed.DistNetworkError" in types:
         return "lost-contact"
     if "builtins.RuntimeError" in types and _LOST_CONTACT.search(message):

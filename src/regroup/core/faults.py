@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from regroup.core.record import Record
 
-FaultKind = Literal["raise", "kill"]
+FaultKind = Literal["raise", "kill", "hang", "freeze"]
 
 
 class Fault(Record, frozen=True):

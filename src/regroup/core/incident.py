@@ -16,6 +16,22 @@ class OtherError(msgspec.Struct, frozen=True):
     traceback: str
 
 
+class Party(msgspec.Struct, frozen=True):
+    """Ranks that were doing the same thing at the same line."""
+
+    ranks: tuple[int, ...]
+    doing: str
+    where: str
+
+
+class Straggler(msgspec.Struct, frozen=True):
+    attempt: int
+    rank: int
+    share: float  # Of the others' time, spent waiting for it.
+    lost_s: float
+    over_s: float
+
+
 class Incident(msgspec.Struct, frozen=True, kw_only=True):
     attempt: int = 0
     kind: Kind
@@ -31,5 +47,6 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     status: int = 1  # What the launcher exits with if this ends the job.
     notes: tuple[str, ...] = ()
     other_errors: tuple[OtherError, ...] = ()
+    parties: tuple[Party, ...] = ()
     injected: bool = False
     restartable: bool = True  # False when the user asked for the end, as by quitting a debugger.

@@ -1,4 +1,8 @@
-"""How long a node waits for evidence before it answers the job's Testify."""
+"""How a node gathers evidence, and how long it waits for it.
+
+Every probe is asked. A rank whose probe stays silent, because it is stopped or holds the GIL, is
+examined from outside if stacks are wanted. Whoever has asked by then gets the same answer.
+"""
 
 import math
 
@@ -8,33 +12,117 @@ from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
 from regroup.core.diagnosis import has_failed, is_suspect
-from regroup.core.node_state import Node, Rank, Step
+from regroup.core.evidence import RankEvidence
+from regroup.core.node_state import Inquiry, Node, Phase, Rank, Step
+from regroup.core.waits import scene_of
 
-SILENCE_S = 0.25  # For a rank that holds the GIL, when the cause is known anyway.
+SILENCE_S = 0.25  # For a rank that holds the GIL.
 LINGER_S = 1.0  # For slower ranks to meet the same error, when no restart waits on it.
-UNEXPLAINED_S = 5.0  # For a rank that is still dying: its peers notice before its keeper does.
+SLOW_S = 5.0  # For a probe that is at work, or a rank whose peers saw it die before its keeper.
+DUMP_S = 0.1
 
 
-def begin(node: Node, testify: p.Testify, now: float) -> Step:
-    asked = [replace(rank, asked=True) for rank in node.ranks if rank.alive and rank.probes]
-    node = replace(node.having(asked), inquiry=n.Inquiry(now, testify.linger), troubled=True)
-    return node, [n.TellProbes(rank.worker, m.Ask()) for rank in asked]
+def testify(node: Node, order: p.Testify, now: float) -> Step:
+    if node.phase is not Phase.RUNNING:
+        return node, [n.TellJob(p.Account(node.attempt, node.evidence))]
+    # Only what a timeout or a broken transport hides is worth delaying a restart for.
+    deep = any(map(_hides_cause, node.ranks))
+    asker = node.inquiry is not None and node.inquiry.for_user
+    inquiry = Inquiry(now, deep, deep, order.linger, for_verdict=True, for_user=asker)
+    return _ask(replace(node, troubled=True), inquiry)
 
 
-def deadline(node: Node, now: float) -> float:
-    if node.inquiry is None:
+def look(node: Node, order: p.Look, now: float) -> Step:
+    if node.phase is not Phase.RUNNING or node.troubled:
+        return node, []  # The job will hear of the trouble, or has.
+    asker = node.inquiry is not None and node.inquiry.for_user
+    return _ask(node, Inquiry(now, True, order.last, for_watch=True, for_user=asker))
+
+
+def query(node: Node, now: float) -> Step:
+    if node.inquiry:
+        return replace(node, inquiry=replace(node.inquiry, for_user=True)), []
+    if node.phase is not Phase.RUNNING or node.troubled:
+        return node, [n.AnswerUser(node.evidence)]
+    return _ask(node, Inquiry(now, deep=True, for_user=True))
+
+
+def deadline(node: Node) -> float:
+    inquiry = node.inquiry
+    if inquiry is None or inquiry.read:
         return math.inf
-    explained = any(is_suspect(rank.evidence) for rank in node.ranks)
-    linger = node.inquiry.linger and any(
+    if inquiry.examined_at is not None:
+        return inquiry.examined_at + DUMP_S
+    explained = not inquiry.for_verdict or any(
+        is_suspect(rank.evidence) or _hides_cause(rank) for rank in node.ranks
+    )
+    linger = inquiry.linger and any(
         is_suspect(rank.evidence) and rank.evidence.testimony.status for rank in node.ranks
     )
-    return node.inquiry.since + max(_patience_s(rank, explained, linger) for rank in node.ranks)
+    return inquiry.since + max(_patience_s(rank, explained, linger) for rank in node.ranks)
 
 
 def conclude(node: Node, now: float) -> Step:
-    if now < deadline(node, now):
+    inquiry = node.inquiry
+    if inquiry and node.phase is not Phase.RUNNING:
+        return _answer(node, replace(inquiry, for_verdict=False, for_watch=False), node.evidence)
+    if inquiry is None or now < deadline(node):
         return node, []
-    return replace(node, inquiry=None), [n.TellJob(p.Account(node.attempt, node.evidence))]
+    silent = [
+        rank
+        for rank in node.ranks
+        if rank.asked and rank.alive and rank.evidence.testimony.ended_at is None
+    ]
+    if inquiry.deep and silent and inquiry.examined_at is None:
+        # A stopped rank has to run to write its stack, and so is woken only at the end.
+        wake = inquiry.last and not any(scene_of(rank).debugging for rank in node.evidence)
+        inquiry = replace(inquiry, examined_at=now, evidence=node.evidence)
+        return replace(node, inquiry=inquiry), [n.Examine(rank.worker, wake) for rank in silent]
+    if inquiry.examined_at is not None:
+        return replace(node, inquiry=replace(inquiry, read=True)), [n.ReadExaminations()]
+    return _answer(node, inquiry, node.evidence)
+
+
+def examined(node: Node, found: n.Examinations) -> Step:
+    inquiry = node.inquiry
+    if inquiry is None or not inquiry.read:
+        return node, []
+    evidence = list(inquiry.evidence)
+    for index, rank in enumerate(node.ranks):
+        if seen := found.by_worker.get(rank.worker):
+            # A late answer is the better evidence, unless it came only because the rank was woken.
+            silent = rank.asked or seen.state == "stopped"
+            evidence[index] = replace(evidence[index], examined=seen) if silent else rank.evidence
+    return _answer(node, inquiry, tuple(evidence))
+
+
+def _answer(node: Node, inquiry: Inquiry, evidence: tuple[RankEvidence, ...]) -> Step:
+    answers: list[n.Action] = []
+    if inquiry.for_verdict:
+        answers.append(n.TellJob(p.Account(node.attempt, evidence)))
+    if inquiry.for_watch:
+        answers.append(n.TellJob(p.Survey(node.attempt, evidence)))
+    if inquiry.for_user:
+        answers.append(n.AnswerUser(evidence))
+    return replace(node, inquiry=None), answers
+
+
+def _ask(node: Node, inquiry: Inquiry) -> Step:
+    asked = []
+    for rank in node.ranks:
+        said = rank.evidence.testimony
+        if rank.alive and rank.probes and not has_failed(rank.evidence):
+            # A rank that is finalising cannot answer, and its last scene holds.
+            said = replace(said, scene=None) if said.ended_at is None else said
+            evidence = replace(rank.evidence, testimony=said)
+            asked.append(replace(rank, evidence=evidence, asked=True, answering=False))
+    node = replace(node.having(asked), inquiry=inquiry)
+    return node, [n.TellProbes(rank.worker, m.Ask(inquiry.deep)) for rank in asked]
+
+
+def _hides_cause(rank: Rank) -> bool:
+    said = rank.evidence.testimony
+    return said.transport_broke or (said.raised is not None and said.raised.nature == "timed-out")
 
 
 def _patience_s(rank: Rank, explained: bool, linger: bool) -> float:
@@ -43,7 +131,11 @@ def _patience_s(rank: Rank, explained: bool, linger: bool) -> float:
         return 0.0
     if not explained:
         status_to_come = said.ended_at is not None and said.status is None
-        return UNEXPLAINED_S if rank.asked or not rank.probes or status_to_come else 0.0
+        return SLOW_S if rank.asked or not rank.probes or status_to_come else 0.0
+    if rank.asked and rank.answering:
+        return SLOW_S
     if linger and not said.waiting and said.ended_at is None:
         return LINGER_S
-    return SILENCE_S if rank.asked else 0.0
+    if rank.asked:  # One that was waiting does not hold the GIL, and may only lack a core.
+        return LINGER_S if rank.stall else SILENCE_S
+    return 0.0

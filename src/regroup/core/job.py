@@ -6,7 +6,8 @@
        |                                            +-----> OVER <--- ENDING
        +------------------- every node Cleared, budget left -------------+
 
-A stop leads from any phase through ENDING to OVER.
+A hang that `watch` finds leads from RUNNING straight to ENDING. A stop leads from any phase
+through ENDING to OVER.
 """
 
 import math
@@ -15,12 +16,15 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
+from regroup.core import hangs, stragglers, watch
 from regroup.core import protocol as p
 from regroup.core.diagnosis import amend, diagnose, diagnose_stop
 from regroup.core.evidence import RankEvidence
 from regroup.core.incident import Incident
 from regroup.core.record import Record
 from regroup.core.spec import JobSpec
+from regroup.core.stragglers import Pace
+from regroup.core.watch import Watch
 
 # An attempt made progress if it ran this long, or if a rank finished more collectives than
 # setting up a model takes.
@@ -44,7 +48,7 @@ class Job(Record, frozen=True):
     phase: Phase = Phase.WAITING
     attempt: int = -1
     restarts: int = 0
-    deadline: float = math.inf
+    restart_at: float = math.inf
     started_at: float = 0.0
     failed_at: float = 0.0
     ready: frozenset[str] = frozenset()
@@ -55,6 +59,16 @@ class Job(Record, frozen=True):
     last: Incident | None = None  # The newest incident that a restart followed.
     streak: int = 0  # How often running `last` has come with no progress in between.
     stop: int | None = None
+    watch: Watch = Watch(None)
+    paces: Mapping[int, Pace] = {}
+    stragglers: frozenset[int] = frozenset()  # Those that have been named.
+
+    @property
+    def deadline(self) -> float:
+        """When the job next needs a `tick`."""
+        if self.phase is Phase.RUNNING:
+            return self.watch.deadline
+        return self.restart_at if self.phase is Phase.WAITING else math.inf
 
 
 Step = tuple[Job, list[p.Decision]]
@@ -77,6 +91,12 @@ def decide(job: Job, node: str, fact: p.Fact, now: float) -> Step:
     match job.phase, fact:
         case Phase.RUNNING, p.Training():
             return _training(replace(job, training={**job.training, node: fact}), now)
+        case Phase.RUNNING, p.Stalled():
+            return tick(replace(job, watch=watch.stalled(job.watch, node, fact, now)), now)
+        case Phase.RUNNING, p.Survey():
+            return _surveyed(job, {**job.watch.surveys, node: fact}, now)
+        case Phase.RUNNING, p.Paces():
+            return _paced(replace(job, paces=stragglers.add(job.paces, fact.ranks)))
         case Phase.RUNNING, p.Trouble(incident=None):
             linger = job.restarts >= job.spec.max_restarts
             job = replace(job, phase=Phase.JUDGING, failed_at=now)
@@ -89,18 +109,25 @@ def decide(job: Job, node: str, fact: p.Fact, now: float) -> Step:
             job = replace(job, accounts={**job.accounts, node: fact})
             if job.accounts.keys() != job.nodes:
                 return job, []
-            return _judge(job, diagnose(_ranks(job.accounts)), now)
+            ranks = _ranks(job.accounts)
+            cause = diagnose(ranks)
+            behind = hangs.find_fatal_mismatch(ranks) or watch.timed_out(job.watch, ranks, cause)
+            return _judge(job, behind or cause, now)
         case _, p.Cleared():
             return _cleared(replace(job, cleared={**job.cleared, node: fact}), now)
     return job, []
 
 
 def tick(job: Job, now: float) -> Step:
-    """Let time pass. Needed only once `job.deadline` has come."""
-    return _start(job, now) if job.phase is Phase.WAITING and now >= job.deadline else (job, [])
+    if now < job.deadline:
+        return job, []
+    if job.phase is Phase.WAITING:
+        return _start(job, now)
+    looking, look = watch.look(job.watch, job.attempt, now)
+    return replace(job, watch=looking), [look]
 
 
-def _ranks(answers: Mapping[str, p.Account | p.Cleared]) -> list[RankEvidence]:
+def _ranks(answers: Mapping[str, p.Account | p.Survey | p.Cleared]) -> list[RankEvidence]:
     return [rank for answer in answers.values() for rank in answer.ranks]
 
 
@@ -109,7 +136,8 @@ def _start(job: Job, now: float) -> Step:
         job,
         phase=Phase.RUNNING,
         attempt=job.attempt + 1,
-        deadline=math.inf,
+        watch=Watch(job.spec.hang_timeout_s, familiar=job.watch.familiar),
+        paces={},
         started_at=now,
         training={},
         accounts={},
@@ -125,6 +153,23 @@ def _training(job: Job, now: float) -> Step:
     rungs = [fact.rung for fact in job.training.values()]
     rung = max(rungs, key=["in-process", "warm", "cold"].index)
     return job, [p.Recovered(job.last.attempt, rung, now - job.failed_at)]
+
+
+def _surveyed(job: Job, surveys: Mapping[str, p.Survey], now: float) -> Step:
+    if surveys.keys() != job.nodes:
+        return replace(job, watch=replace(job.watch, surveys=surveys)), []
+    weighed, finding = watch.weigh(job.watch, _ranks(surveys), now)
+    job = replace(job, watch=weighed)
+    if isinstance(finding, Incident):
+        return _judge(replace(job, failed_at=now), finding, now)
+    return job, [finding] if finding else []
+
+
+def _paced(job: Job) -> Step:
+    straggler = stragglers.find(job.paces, job.attempt)
+    if straggler is None or straggler.rank in job.stragglers:
+        return job, []
+    return replace(job, stragglers=job.stragglers | {straggler.rank}), [p.Straggling(straggler)]
 
 
 def _judge(job: Job, incident: Incident, now: float) -> Step:
@@ -149,7 +194,8 @@ def _is_repeat(job: Job, incident: Incident, now: float) -> bool:
     # When all ranks meet one outage, chance picks the first. An exception's words then suffice.
     if last.rank != incident.rank and len(last.ranks) < 2 and len(incident.ranks) < 2:
         return False
-    collectives = max((rank.testimony.collectives for rank in _ranks(job.accounts)), default=0)
+    ranks = _ranks(job.accounts) or job.watch.evidence
+    collectives = max((rank.testimony.collectives for rank in ranks), default=0)
     return now - job.started_at < PROGRESS_S and collectives < PROGRESS_COLLECTIVES
 
 
@@ -180,7 +226,9 @@ def _cleared(job: Job, now: float) -> Step:
     elif verdict and verdict.then != "restart":
         job, decisions = _finish(job, "failed", verdict.incident.status)
     else:
-        job = replace(job, phase=Phase.WAITING, deadline=now + (verdict.delay_s if verdict else 0))
+        job = replace(
+            job, phase=Phase.WAITING, restart_at=now + (verdict.delay_s if verdict else 0)
+        )
         job = replace(job, last=verdict.incident) if verdict else job
         over = p.AttemptOver(job.attempt, verdict)
         job, decisions = tick(job, now)
@@ -204,4 +252,4 @@ def _final_verdict(job: Job) -> p.Verdict | None:
 
 
 def _finish(job: Job, outcome: p.Outcome, status: int) -> Step:
-    return replace(job, phase=Phase.OVER, deadline=math.inf), [p.Finish(outcome, status)]
+    return replace(job, phase=Phase.OVER), [p.Finish(outcome, status)]

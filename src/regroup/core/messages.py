@@ -2,6 +2,7 @@
 
 from regroup.core.evidence import Death, Testimony
 from regroup.core.record import Record
+from regroup.core.stragglers import Pace
 
 # Agent and template.
 
@@ -119,6 +120,7 @@ class Attached(Record, frozen=True):
     pid: int
     own: bool
     warm: bool
+    thread: int = 0  # The probe's.
 
 
 class Joining(Record, frozen=True):
@@ -135,6 +137,20 @@ class Testified(Record, frozen=True):
     testimony: Testimony
 
 
+class Answering(Record, frozen=True):
+    """The probe has the GIL, and a scene will follow."""
+
+
+class Stall(Record, frozen=True):
+    waited_s: float
+    timeout_s: float
+    place: int
+
+
+class Moving(Record, frozen=True):
+    """The stall is over."""
+
+
 class Unwinding(Record, frozen=True):
     """The main thread has taken the abort."""
 
@@ -147,7 +163,9 @@ class WentCold(Record, frozen=True):
 
 
 class Ask(Record, frozen=True):
-    """Send testimony."""
+    """Send testimony; with `deep`, a scene in it."""
+
+    deep: bool = False
 
 
 class Abort(Record, frozen=True):
@@ -158,5 +176,20 @@ class Raise(Record, frozen=True):
     """An injected exception."""
 
 
-FromProbe = Attached | Joining | Joined | Testified | Unwinding | WentCold
-ToProbe = Ask | Abort | Raise
+class Hang(Record, frozen=True):
+    """An injected hang."""
+
+
+FromProbe = (
+    Attached
+    | Joining
+    | Joined
+    | Testified
+    | Answering
+    | Stall
+    | Moving
+    | Pace
+    | Unwinding
+    | WentCold
+)
+ToProbe = Ask | Abort | Raise | Hang

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from regroup.core import ending, inquiry
+from regroup.core import ending, inquiry, stalls
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
@@ -23,6 +23,7 @@ from regroup.core.faults import Plan, arm, fire
 from regroup.core.incident import Incident, Rung
 from regroup.core.node_state import Node, Phase, Rank, Step
 from regroup.core.spec import JobSpec
+from regroup.core.stragglers import Pace
 from regroup.core.text import signal_name
 
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -42,10 +43,10 @@ def decide(node: Node, event: n.Event, now: float) -> Step:
     return node, actions
 
 
-def deadline(node: Node, now: float) -> float:
+def deadline(node: Node) -> float:
     """When the node next needs a Tick."""
-    moments = [inquiry.deadline(node, now), ending.deadline(node)]
-    if _healthy(node):
+    moments = [inquiry.deadline(node), ending.deadline(node)]
+    if node.healthy:
         moments += [node.stock_at, node.arm_at]
         moments += [plan.due for plan in node.plans if node.armed]
     return min(moments)
@@ -60,10 +61,14 @@ def _note(node: Node, event: n.Event, now: float) -> Step:
             return node, [n.Say(event.reason), n.TellJob(p.Broken(event.status))]
         case p.StartAttempt():
             return _start(node, event.attempt, now)
-        case p.Testify() if node.phase is Phase.RUNNING:
-            return inquiry.begin(node, event, now)
         case p.Testify():
-            return node, [n.TellJob(p.Account(node.attempt, node.evidence))]
+            return inquiry.testify(node, event, now)
+        case p.Look():
+            return inquiry.look(node, event, now)
+        case n.Queried():
+            return inquiry.query(node, now)
+        case n.Examinations():
+            return inquiry.examined(node, event)
         case p.EndAttempt():
             node = replace(node, restarts=event.verdict.restarts) if event.verdict else node
             return ending.abort(node, event.verdict, now)
@@ -71,16 +76,12 @@ def _note(node: Node, event: n.Event, now: float) -> Step:
             return ending.stop(node, event.signum, now)
         case n.Signalled():
             return _signalled(node, event.signum, now)
-        case n.StoreLost() if _healthy(node):
+        case n.StoreLost() if node.healthy:
             lost = Incident(kind="signal", summary="the process that held the store was killed")
             return replace(node, troubled=True), [n.TellJob(p.Trouble(node.attempt, lost))]
         case n.FromWorker():
             return _from_worker(node, event, now)
     return node, []
-
-
-def _healthy(node: Node) -> bool:
-    return node.phase is Phase.RUNNING and not node.troubled
 
 
 def _go_cold(node: Node, reason: str) -> Step:
@@ -110,6 +111,7 @@ def _start(node: Node, attempt: int, now: float) -> Step:
         standbys=(),
         pids={},
         troubled=False,
+        stalls_told=0,
         training=False,
         verdict=None,
         armed=False,
@@ -158,7 +160,9 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
             left = list(rank.probes)  # A worker that went cold attaches twice with one pid.
             if message.pid in left:
                 left.remove(message.pid)
-            rank = ending.detached(node, replace(rank, probes=tuple(left)), now)
+            rank = ending.detached(
+                node, replace(rank, probes=tuple(left), asked=False, stall=None), now
+            )
         case m.Joining():
             node, rank = replace(node, uses_groups=True), replace(rank, joining=True)
         case m.Joined():
@@ -166,8 +170,18 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
         case m.Testified():
             newer = replace(evidence, testimony=message.testimony)
             # An answer that the probe took earlier can arrive after the script's last words.
-            evidence = newer if has_failed(newer) or not has_failed(evidence) else evidence
+            ended = evidence.testimony.ended_at is not None and newer.testimony.ended_at is None
+            if has_failed(newer) or not (has_failed(evidence) or ended):
+                evidence = newer
             rank = ending.testified(node, replace(rank, evidence=evidence, asked=False), now)
+        case m.Answering():
+            rank = replace(rank, answering=True)
+        case m.Stall():
+            rank = replace(rank, stall=message, stall_since=now - message.waited_s)
+        case m.Moving():
+            rank = replace(rank, stall=None)
+        case Pace():
+            rank = replace(rank, pace=message)
         case m.Unwinding() if evidence.testimony.ended_at is None:
             rank = replace(rank, term_at=math.inf)
         case m.WentCold():
@@ -189,13 +203,13 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
 
 
 def _report_trouble(node: Node, now: float) -> Step:
-    if _healthy(node) and any(has_failed(rank.evidence) for rank in node.ranks):
+    if node.healthy and any(has_failed(rank.evidence) for rank in node.ranks):
         return replace(node, troubled=True), [n.TellJob(p.Trouble(node.attempt))]
     return node, []
 
 
 def _report_training(node: Node, now: float) -> Step:
-    if not _healthy(node) or node.training:
+    if not node.healthy or node.training:
         return node, []
     if node.uses_groups:
         up = all(rank.joined for rank in node.ranks)
@@ -209,7 +223,7 @@ def _report_training(node: Node, now: float) -> Step:
 
 
 def _restock(node: Node, now: float) -> Step:
-    if not _healthy(node) or now < node.stock_at:
+    if not node.healthy or now < node.stock_at:
         return node, []
     node = replace(node, stock_at=math.inf)
     if node.restarts >= node.spec.max_restarts:
@@ -219,7 +233,7 @@ def _restock(node: Node, now: float) -> Step:
 
 
 def _inject(node: Node, now: float) -> Step:
-    if not _healthy(node) or not node.plans:
+    if not node.healthy or not node.plans:
         return node, []
     if not node.armed:
         overdue = now >= node.arm_at
@@ -241,8 +255,10 @@ def _inject(node: Node, now: float) -> Step:
         node = node.having([replace(rank, evidence=replace(rank.evidence, injected=True))])
         if kind == "kill":
             actions.append(n.TellKeeper(rank.worker, m.Signal(signal.SIGKILL)))
+        elif kind == "freeze":
+            actions.append(n.TellKeeper(rank.worker, m.Signal(signal.SIGSTOP, rank.probes)))
         else:
-            actions.append(n.TellProbes(rank.worker, m.Raise()))
+            actions.append(n.TellProbes(rank.worker, m.Raise() if kind == "raise" else m.Hang()))
     return node, actions
 
 
@@ -259,7 +275,10 @@ _RULES: tuple[Callable[[Node, float], Step], ...] = (
     _report_training,
     _restock,
     _inject,
+    stalls.report_stalls,
+    stalls.report_pace,
     inquiry.conclude,
     ending.escalate,
     _report_cleared,
+    inquiry.conclude,  # Again, for one that the end of the attempt has overtaken.
 )

@@ -11,7 +11,9 @@ from regroup.core import protocol as p
 from regroup.core.evidence import RankEvidence
 from regroup.core.faults import Plan
 from regroup.core.record import Record
+from regroup.core.scene import Examined
 from regroup.core.spec import JobSpec
+from regroup.core.stragglers import Pace
 
 
 class Phase(Enum):
@@ -30,6 +32,10 @@ class Rank(Record, frozen=True):
     joining: bool = False
     joined: bool = False
     asked: bool = False  # Its testimony is awaited.
+    answering: bool = False
+    stall: m.Stall | None = None
+    stall_since: float = 0.0
+    pace: Pace | None = None
     swept: bool = False
     # The rungs by which it is ended. Each is a moment, or never.
     term_at: float = math.inf
@@ -42,10 +48,18 @@ class Rank(Record, frozen=True):
 
 
 class Inquiry(Record, frozen=True):
-    """A Testify that has not been answered yet."""
+    """Evidence that has been asked for, and for whom."""
 
     since: float
-    linger: bool
+    deep: bool = False
+    last: bool = False
+    linger: bool = False
+    for_verdict: bool = False
+    for_watch: bool = False
+    for_user: bool = False
+    examined_at: float | None = None
+    read: bool = False
+    evidence: tuple[RankEvidence, ...] = ()  # As it was when the examinations began.
 
 
 class Node(Record, frozen=True):
@@ -61,6 +75,7 @@ class Node(Record, frozen=True):
     restarts: int = 0
     troubled: bool = False
     inquiry: Inquiry | None = None
+    stalls_told: int = 0
     uses_groups: bool = False  # Some rank of some attempt has begun to build a process group.
     training: bool = False
     verdict: p.Verdict | None = None
@@ -76,6 +91,10 @@ class Node(Record, frozen=True):
         """This node, with newer records of some of its ranks."""
         newer = {rank.evidence.rank: rank for rank in ranks}
         return replace(self, ranks=tuple(newer.get(r.evidence.rank, r) for r in self.ranks))
+
+    @property
+    def healthy(self) -> bool:
+        return self.phase is Phase.RUNNING and not self.troubled
 
     @property
     def evidence(self) -> tuple[RankEvidence, ...]:
@@ -101,11 +120,21 @@ class StoreLost(Record, frozen=True):
     pass
 
 
+class Examinations(Record, frozen=True):
+    by_worker: Mapping[int, Examined]
+
+
+class Queried(Record, frozen=True):
+    """`regroup status` asks about the ranks."""
+
+
 class Tick(Record, frozen=True):
     pass
 
 
-Event = p.Decision | m.FromTemplate | FromWorker | Signalled | StoreLost | Tick
+Event = (
+    p.Decision | m.FromTemplate | FromWorker | Signalled | StoreLost | Examinations | Queried | Tick
+)
 
 
 class Fork(Record, frozen=True):
@@ -142,6 +171,19 @@ class TellProbes(Record, frozen=True):
     message: m.ToProbe
 
 
+class Examine(Record, frozen=True):
+    worker: int
+    wake: bool
+
+
+class ReadExaminations(Record, frozen=True):
+    """Post what they found, as one Examinations."""
+
+
+class AnswerUser(Record, frozen=True):
+    ranks: tuple[RankEvidence, ...]
+
+
 class GiveUp(Record, frozen=True):
     """The keeper does not answer: kill it and its tree from outside."""
 
@@ -165,6 +207,9 @@ Action = (
     | StartWorker
     | TellKeeper
     | TellProbes
+    | Examine
+    | ReadExaminations
+    | AnswerUser
     | GiveUp
     | TellJob
     | Say

@@ -1,10 +1,12 @@
 """What passes through the engine: facts from every node to the job, and its decisions back."""
 
+import math
 from typing import Literal
 
 from regroup.core.evidence import RankEvidence
-from regroup.core.incident import Incident, Rung
+from regroup.core.incident import Incident, Rung, Straggler
 from regroup.core.record import Record
+from regroup.core.stragglers import Pace
 
 Outcome = Literal["running", "succeeded", "failed", "stopped"]
 
@@ -34,6 +36,27 @@ class Account(Record, frozen=True):
     ranks: tuple[RankEvidence, ...]
 
 
+class Stalled(Record, frozen=True):
+    """Ranks of the node have waited with nothing moving, the longest for `waited_s`. None: none."""
+
+    attempt: int
+    waited_s: float | None = None
+    timeout_s: float = math.inf
+    place: int = 0  # Stands for the lines at which they wait.
+
+
+class Survey(Record, frozen=True):
+    """The node's answer to Look."""
+
+    attempt: int
+    ranks: tuple[RankEvidence, ...]
+
+
+class Paces(Record, frozen=True):
+    attempt: int
+    ranks: dict[int, Pace]
+
+
 class Unfaithful(Record, frozen=True):
     """A warm rank found, too late to start over alone, that it differs from a cold one."""
 
@@ -57,7 +80,19 @@ class Broken(Record, frozen=True):
     status: int
 
 
-Fact = Ready | Training | Trouble | Account | Unfaithful | Cleared | StopAsked | Broken
+Fact = (
+    Ready
+    | Training
+    | Stalled
+    | Survey
+    | Paces
+    | Trouble
+    | Account
+    | Unfaithful
+    | Cleared
+    | StopAsked
+    | Broken
+)
 
 
 class Verdict(Record, frozen=True):
@@ -78,6 +113,24 @@ class Testify(Record, frozen=True):
 
     attempt: int
     linger: bool = False
+
+
+class Look(Record, frozen=True):
+    """Send the ranks' scenes, and disturb nothing. `last`: the hang timeout has come."""
+
+    attempt: int
+    last: bool = False
+
+
+class Notice(Record, frozen=True):
+    """A wait is long. `incident` is what it will be in `left_s`, if it goes on."""
+
+    incident: Incident
+    left_s: float
+
+
+class Straggling(Record, frozen=True):
+    straggler: Straggler
 
 
 class EndAttempt(Record, frozen=True):
@@ -109,4 +162,15 @@ class Finish(Record, frozen=True):
     status: int
 
 
-Decision = StartAttempt | Testify | EndAttempt | AttemptOver | Recovered | Stop | Finish
+Decision = (
+    StartAttempt
+    | Look
+    | Notice
+    | Straggling
+    | Testify
+    | EndAttempt
+    | AttemptOver
+    | Recovered
+    | Stop
+    | Finish
+)

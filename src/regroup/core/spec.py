@@ -40,6 +40,7 @@ class JobSpec(Record, frozen=True):
     master_port: int = 0
     max_restarts: int = 0
     no_restart_on: frozenset[int] = frozenset()
+    hang_timeout_s: float | None = None
     grace_s: float = 30.0
     unkillable_s: float = 10.0
     stop_signals: tuple[int, ...] = ()

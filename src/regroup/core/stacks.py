@@ -8,6 +8,7 @@ from regroup.core.record import Record
 from regroup.core.text import clip
 
 MAX_FRAMES = 100
+_BRIEF = 5
 _THREAD = re.compile(r"^(Current thread|Thread) 0x[0-9a-f]+.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.0-9]*/|^<frozen ")
@@ -43,12 +44,16 @@ def users_end(stack: Stack) -> Stack:
     return stack[: users[-1] + 1] if users else stack
 
 
-def read_dump(dump: str, crashed: bool) -> Stack:
-    """The stack of the thread that crashed if it ran Python, else that of the main thread."""
+def has_users(stack: Stack) -> bool:
+    return any(not _LIBRARY.search(frame.file) for frame in stack)
+
+
+def read_dump(dump: str, current: bool) -> Stack:
+    """With `current`, that of the thread that took the signal if it ran Python; else the main's."""
     parts = _THREAD.split(dump)
     threads = list(zip(parts[1::2], parts[2::2], strict=True))
-    current = [text for kind, text in threads if crashed and kind == "Current thread"]
-    text = (current or [text for _, text in threads] or [""])[-1]  # The oldest thread is last.
+    chosen = [text for kind, text in threads if current and kind == "Current thread"]
+    text = (chosen or [text for _, text in threads] or [""])[-1]  # The oldest thread is last.
     found = [Frame(file, int(line), function) for file, line, function in _FRAME.findall(text)]
     return without_ours(reversed(found))
 
@@ -62,3 +67,21 @@ def show(stack: Stack) -> str:
 def show_frame(frame: Frame) -> str:
     source = f"    {frame.source}\n" if frame.source else ""
     return f'  File "{frame.file}", line {frame.line}, in {frame.function}\n{source}'
+
+
+def show_briefly(stack: Stack) -> str:
+    """The user's last frames, and one line for the library calls beneath them."""
+    users = users_end(stack)
+    text = show(users[-_BRIEF:])
+    if len(users) < len(stack):
+        inner, last = stack[len(users)], stack[-1]
+        text += f"  ... inside {inner.function}, at {last.file}:{last.line} in {last.function}\n"
+    return text
+
+
+def show_line(stack: Stack) -> str:
+    """The user's last line."""
+    if not stack:
+        return ""
+    frame = users_end(stack)[-1]
+    return f"{frame.file}:{frame.line} in {frame.function}" + (frame.source and f": {frame.source}")

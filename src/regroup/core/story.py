@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from regroup.core import protocol as p
-from regroup.core.incident import Incident
+from regroup.core.incident import Incident, Straggler
 
 FORMAT = 1
 
@@ -15,6 +15,7 @@ class Story(msgspec.Struct, frozen=True, kw_only=True):
     outcome: p.Outcome = "running"
     attempts: int = 0
     incidents: tuple[Incident, ...] = ()
+    stragglers: tuple[Straggler, ...] = ()
     status: int | None = None
 
 
@@ -33,6 +34,8 @@ def record(story: Story, decision: p.Decision, cold: bool) -> Story:
         case p.Recovered():
             downtime_s = round(decision.downtime_s, 4)
             return _revise(story, decision.attempt, recovery=decision.rung, downtime_s=downtime_s)
+        case p.Straggling():
+            return replace(story, stragglers=(*story.stragglers, decision.straggler))
         case p.Finish():
             return replace(story, outcome=decision.outcome, status=decision.status)
     return story

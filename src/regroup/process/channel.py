@@ -4,6 +4,7 @@ import array
 import contextlib
 import functools
 import os
+import re
 import socket
 import struct
 from collections import deque
@@ -116,6 +117,17 @@ def close_all(descriptors: Sequence[int]) -> None:
     for fd in descriptors:
         with contextlib.suppress(OSError):
             os.close(fd)
+
+
+def new_address() -> str:
+    return f"regroup/{os.geteuid()}/{os.getpid()}-{os.urandom(4).hex()}"
+
+
+def jobs_of_this_user() -> dict[int, str]:
+    """Each agent's address by its pid, from the kernel's list of sockets."""
+    with open("/proc/net/unix", errors="replace") as table:
+        found = re.findall(rf"@(regroup/{os.geteuid()}/(\d+)-[0-9a-f]{{8}})$", table.read(), re.M)
+    return {int(pid): address for address, pid in sorted(found)}
 
 
 def listen(address: str) -> socket.socket:

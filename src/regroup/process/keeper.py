@@ -116,7 +116,9 @@ class Keeper:
                     signals.take_pending(signum)
             case m.Signal():
                 targets = self._targets(order.pids, order.group)
-                tree.send(targets, order.signum, signal.SIGCONT)
+                tree.send(targets, order.signum)
+                if order.signum != signal.SIGSTOP:  # A stopped process would never take it.
+                    tree.send(targets, signal.SIGCONT)
                 if order.grace_s:
                     self._spared, self._spared_until = targets, now + order.grace_s
             case m.Warn():

@@ -12,6 +12,7 @@ from regroup.process.channel import close_all
 
 libc = ctypes.CDLL(None, use_errno=True)
 
+_TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -53,6 +54,15 @@ def set_name(name: str) -> None:
 
 def get_name() -> str:
     return os.fsdecode(Path("/proc/self/comm").read_bytes()).rstrip("\n")
+
+
+def signal_thread(pid: int, thread: int, signum: int) -> None:
+    """By number, since glibc has `tgkill` only from 2.30."""
+    number = _TGKILL.get(os.uname().machine)
+    if number is None:
+        os.kill(pid, signum)
+    else:
+        libc.syscall(*map(ctypes.c_long, (number, pid, thread, signum)))
 
 
 def catches(pid: int, signum: int) -> bool:

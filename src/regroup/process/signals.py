@@ -10,6 +10,8 @@ from collections.abc import Iterable
 SHIELDED = frozenset(
     {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 )
+INTERRUPT = signal.SIGRTMAX - 4  # From a probe to its main thread.
+DUMP_STACKS = signal.SIGRTMAX - 3
 
 
 def take_pending(signum: int) -> bool:

@@ -1,7 +1,9 @@
 """Decisions, put into words for the console."""
 
+import math
+
 from regroup.core import protocol as p
-from regroup.core.incident import Incident
+from regroup.core.incident import Incident, Straggler
 from regroup.core.text import clip, name_ranks
 
 _MAX_LINES = 200
@@ -13,15 +15,9 @@ _MAX_OTHERS = 3
 def verdict_lines(verdict: p.Verdict, max_restarts: int) -> list[str]:
     """What happened, to whom, and what follows. Lines that begin with a space are quoted text."""
     incident = verdict.incident
-    quoted = quote(incident.traceback or "")
-    lines = [_headline(incident, brief=bool(quoted)) + (":" if quoted else "."), *quoted]
-    if len(quoted) > _SCREEN:
-        lines.append(_headline(incident, brief=False))
-    lines += incident.notes
+    lines = _description(incident)
     if incident.injected:
         lines.append("This fault was injected (--inject).")
-    if len(incident.ranks) > 1:
-        lines.append(f"The same happened on {name_ranks(incident.ranks)}.")
     for other in incident.other_errors[:_MAX_OTHERS]:
         lines.append(f"Another error, on {name_ranks(other.ranks)}:")
         lines += quote(other.traceback)[-3:]
@@ -31,6 +27,35 @@ def verdict_lines(verdict: p.Verdict, max_restarts: int) -> list[str]:
         role = "Stopped" if incident.rank is None else "Victims, not at fault"
         lines.append(f"{role}: {name_ranks(incident.victims)}.")
     return [*lines, _sequel(verdict, max_restarts)]
+
+
+def notice_lines(notice: p.Notice) -> list[str]:
+    incident = notice.incident
+    lines = _description(incident, "still waiting")
+    end = f"in {notice.left_s:.0f} s" if notice.left_s < math.inf else "never"
+    return [*lines, f"This is only a notice. It becomes a hang {end} (--hang-timeout)."]
+
+
+def straggler_line(straggler: Straggler) -> str:
+    return (
+        f"rank {straggler.rank} is a straggler: the others spent {straggler.share:.0%} of the last"
+        f" {straggler.over_s:.0f} s waiting for it, about {straggler.lost_s:g} s."
+    )
+
+
+def _description(incident: Incident, occasion: str = "") -> list[str]:
+    quoted = quote(incident.traceback or "") if incident.kind != "mismatch" else []
+    headline = _headline(incident, occasion, brief=bool(quoted))
+    lines = [headline + (":" if quoted else "."), *quoted]
+    if len(quoted) > _SCREEN:
+        lines.append(_headline(incident, occasion, brief=False))
+    lines += incident.notes
+    for party in incident.parties:
+        where = f", at {party.where}" if party.where else ""
+        lines.append(f"    {name_ranks(party.ranks)}: {party.doing}{where}")
+    if len(incident.ranks) > 1 and incident.kind != "mismatch":
+        lines.append(f"The same goes for {name_ranks(incident.ranks)}.")
+    return lines
 
 
 def recovery_line(recovered: p.Recovered) -> str:
@@ -48,10 +73,13 @@ def quote(text: str) -> list[str]:
     return [f"    {clip(line, _MAX_WIDTH)}" for line in lines]
 
 
-def _headline(incident: Incident, brief: bool) -> str:
+def _headline(incident: Incident, occasion: str, brief: bool) -> str:
+    occasion = occasion or {"hang": "hang", "mismatch": "mismatch"}.get(incident.kind, "")
     if incident.rank is None:
-        return f"attempt {incident.attempt} failed, and no rank is blamed: {incident.summary}"
-    who = f"rank {incident.rank} ({incident.host}, pid {incident.pid})"
+        return f"{occasion or 'failure'}, and no rank is blamed: {incident.summary}"
+    who = (
+        f"{occasion and occasion + ': '}rank {incident.rank} ({incident.host}, pid {incident.pid})"
+    )
     match incident.kind:
         case "exception":
             return f"{who} raised {'an exception' if brief else incident.summary}"

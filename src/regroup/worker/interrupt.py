@@ -6,9 +6,10 @@ A signal does it, because that also ends `time.sleep` and the wait for a lock or
 import signal
 import sys
 import threading
+import time
 from types import FrameType
 
-SIGNAL = signal.SIGRTMAX - 4
+from regroup.process.signals import INTERRUPT
 
 
 class Interrupter:
@@ -17,8 +18,9 @@ class Interrupter:
         self.answered = False  # The main thread has run the handler since the last request.
         self.unwinding = False  # It was handling an exception then.
         self.off = False
+        self.hang = False  # For --inject: stay in the handler.
         self._main = threading.get_ident()
-        signal.signal(SIGNAL, self._handle)
+        signal.signal(INTERRUPT, self._handle)
 
     def request(self, error: BaseException) -> None:
         self.pending, self.answered = error, False
@@ -26,7 +28,7 @@ class Interrupter:
 
     def knock(self) -> None:
         """Have the main thread look again."""
-        self.send(SIGNAL)
+        self.send(INTERRUPT)
 
     def send(self, signum: int) -> None:
         if not self.off:
@@ -39,6 +41,9 @@ class Interrupter:
         if self.pending is not None and not self.unwinding and not self.off:
             error, self.pending, self.unwinding = self.pending, None, True
             raise error
+        hang, self.hang = self.hang, False
+        while hang:
+            time.sleep(3600)
 
 
 def _in_finaliser(frame: FrameType | None) -> bool:

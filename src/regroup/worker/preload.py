@@ -171,7 +171,7 @@ def load(names: Sequence[str]) -> Libraries:
     loaded = []
     with contextlib.suppress(ImportError):
         loaded.append(_import("numpy", "numpy.random"))
-    ours = (f"regroup.comm.{name}" for name in ("forks", "recorder", "server"))
+    ours = (f"regroup.comm.{name}" for name in ("forks", "server", "terminate"))
     try:
         loaded.append(_import("torch", *ours))
     except Exception as error:

@@ -1,0 +1,56 @@
+"""Answering `regroup status`."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+
+from regroup.agent.switchboard import Switchboard
+from regroup.core import node_state as n
+from regroup.core import status
+from regroup.core.evidence import RankEvidence
+from regroup.core.spec import JobSpec
+from regroup.core.story import Story
+from regroup.core.text import clip
+from regroup.process.channel import Channel
+
+
+class Queries:
+    def __init__(
+        self,
+        spec: JobSpec,
+        board: Switchboard,
+        story: Callable[[], Story],
+        post: Callable[[n.Event], None],
+    ) -> None:
+        self._spec = spec
+        self._board = board
+        self._story = story
+        self._post = post
+        self._started_at = time.monotonic()
+        self._waiting: list[tuple[Channel, status.Query]] = []
+
+    def take(self, channel: Channel, query: status.Query) -> None:
+        if query.ranks:
+            self._waiting.append((channel, query))
+            self._post(n.Queried())
+        else:
+            self._answer(channel, ())
+
+    def answer(self, ranks: Sequence[RankEvidence]) -> None:
+        while self._waiting:
+            channel, query = self._waiting.pop()
+            self._answer(channel, status.of_ranks(ranks, query.stacks))
+
+    def _answer(self, channel: Channel, ranks: tuple[status.RankStatus, ...]) -> None:
+        spec, story = self._spec, self._story()
+        answer = status.JobStatus(
+            spec.run_id,
+            os.getpid(),
+            tuple(clip(word, 1000) for word in spec.command[:100]),
+            spec.nproc,
+            max(story.attempts - 1, 0),
+            len(story.incidents),
+            round(time.monotonic() - self._started_at, 1),
+            ranks,
+        )
+        self._board.send(channel, answer)

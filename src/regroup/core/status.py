@@ -1,0 +1,73 @@
+"""What `regroup status` asks and is told. These are the keys of its `--json`."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from regroup.core import stacks
+from regroup.core.evidence import RankEvidence
+from regroup.core.hangs import stack_of
+from regroup.core.record import Record
+from regroup.core.waits import scene_of
+
+
+class Query(Record, frozen=True):
+    ranks: bool = False
+    stacks: bool = False
+
+
+class RankStatus(msgspec.Struct, frozen=True):
+    rank: int
+    pid: int
+    state: str
+    last_collective: str | None
+    waiting_in: str | None
+    waiting_s: float
+    cpu_share: float
+    stack: str | None
+
+
+class JobStatus(msgspec.Struct, frozen=True):
+    run_id: str
+    pid: int
+    command: tuple[str, ...]
+    world_size: int
+    attempt: int
+    incidents: int
+    uptime_s: float
+    ranks: tuple[RankStatus, ...] = ()
+
+
+def of_ranks(ranks: Sequence[RankEvidence], with_stacks: bool) -> tuple[RankStatus, ...]:
+    return tuple(_of_rank(rank, with_stacks) for rank in ranks)
+
+
+def _of_rank(rank: RankEvidence, with_stack: bool) -> RankStatus:
+    scene, last = scene_of(rank), None
+    if history := scene.histories.get(scene.newest):
+        call = max(history.recent, key=lambda call: call.seq)
+        last = f"#{call.seq} {call} on {history.label}"
+    wait = scene.waits[0] if scene.waits and not rank.death else None
+    return RankStatus(
+        rank.rank,
+        rank.pid,
+        _state(rank),
+        last,
+        wait.op if wait else None,
+        round(wait.waited_s, 1) if wait else 0.0,
+        round((rank.examined or scene).cpu_share, 2),
+        (stacks.show(stack_of(rank)) or None) if with_stack and not rank.death else None,
+    )
+
+
+def _state(rank: RankEvidence) -> str:
+    if rank.death:
+        return "exited"
+    if rank.examined:
+        states = {"stopped": "stopped", "tracing-stop": "debugger", "disk-sleep": "in the kernel"}
+        return states.get(rank.examined.state, "not answering")
+    if scene_of(rank).debugging:
+        return "debugger"
+    if rank.testimony.ended_at is not None:
+        return "ending"
+    return "waiting" if scene_of(rank).waits else "running"

@@ -1,0 +1,120 @@
+"""Who waits for whom. Ranks that wait for the same thing share one `Meeting`, so the work grows
+with the number of ranks and not with its square.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from regroup.core.evidence import RankEvidence
+from regroup.core.scene import Scene, Wait, unpack
+
+_NO_SCENE = Scene()
+
+
+@dataclass(eq=False)
+class Meeting:
+    wait: Wait  # That of the rank which has waited longest.
+    waiters: list[int] = field(default_factory=list)
+    missing: list[int] = field(default_factory=list)
+
+
+def scene_of(rank: RankEvidence) -> Scene:
+    return rank.testimony.scene or _NO_SCENE
+
+
+class Graph:
+    def __init__(self, ranks: Sequence[RankEvidence]) -> None:
+        self.ranks = {rank.rank: rank for rank in ranks}
+        self.blocked_in: dict[int, list[Meeting]] = {}
+        meetings: dict[object, Meeting] = {}
+        for rank in ranks:
+            for wait in () if rank.death else scene_of(rank).waits:
+                alone = wait.kind in ("send", "recv")
+                key = (wait.kind, wait.group, wait.seq, alone and (rank.rank, wait.peers))
+                meeting = meetings.get(key) or meetings.setdefault(key, Meeting(wait))
+                meeting.waiters.append(rank.rank)
+                if wait.waited_s > meeting.wait.waited_s:
+                    meeting.wait = wait
+                if wait.blocked:
+                    self.blocked_in.setdefault(rank.rank, []).append(meeting)
+        self.meetings = list(meetings.values())
+        for meeting in self.meetings:
+            meeting.missing = [
+                peer for peer in self.peers(meeting) if not self._came(peer, meeting)
+            ]
+
+    def peers(self, meeting: Meeting) -> Iterable[int]:
+        if meeting.wait.kind == "init" and not meeting.wait.peers:
+            return self.ranks
+        return (peer for peer in unpack(meeting.wait.peers) if peer in self.ranks)
+
+    def follow(self, start: Meeting) -> tuple[list[int], list[Meeting]]:
+        """The ranks at the ends of the chains from here, and the way to the nearest end.
+
+        With no such rank, the way leads to a meeting that everyone has come to, or it is empty.
+        """
+        came_from: dict[Meeting, Meeting | None] = {start: None}
+        seen: set[int] = set()
+        ends: list[int] = []
+        nearest = complete = None
+        queue = deque([start])
+        while queue:
+            meeting = queue.popleft()
+            complete = complete or (None if meeting.missing else meeting)
+            for rank in meeting.missing:
+                if rank in seen:
+                    continue
+                seen.add(rank)
+                if rank not in self.blocked_in:
+                    ends.append(rank)
+                    nearest = nearest or meeting
+                for onward in self.blocked_in.get(rank, ()):
+                    if onward not in came_from:
+                        came_from[onward] = meeting
+                        queue.append(onward)
+        way, step = [], nearest or complete
+        while step:
+            way.append(step)
+            step = came_from[step]
+        return ends, way[::-1]
+
+    def hopeless(self) -> list[Meeting]:
+        """Those from which no chain leads to a rank that is free, or to a complete meeting."""
+        awaited_at: dict[int, list[Meeting]] = {}
+        for meeting in self.meetings:
+            for rank in meeting.missing:
+                awaited_at.setdefault(rank, []).append(meeting)
+        hopeful = {meeting for meeting in self.meetings if not meeting.missing}
+        queue = [rank for rank in awaited_at if rank not in self.blocked_in]
+        queue += [rank for meeting in hopeful for rank in meeting.waiters]
+        while queue:
+            for meeting in awaited_at.pop(queue.pop(), ()):
+                if meeting not in hopeful:
+                    hopeful.add(meeting)
+                    queue += meeting.waiters
+        return [meeting for meeting in self.meetings if meeting not in hopeful]
+
+    def cycle(self, start: Meeting) -> list[Meeting]:
+        """The circle that a hopeless meeting leads into."""
+        order: dict[Meeting, int] = {}
+        while start not in order:
+            order[start] = len(order)
+            start = self.blocked_in[start.missing[0]][0]
+        return list(order)[order[start] :]
+
+    def _came(self, peer: int, meeting: Meeting) -> bool:
+        wait, scene = meeting.wait, scene_of(self.ranks[peer])
+        if wait.kind == "collective":
+            history = scene.histories.get(wait.group)
+            return history is not None and history.entered >= wait.seq
+        if wait.kind == "init":
+            building = any(own.kind == "init" and own.group == wait.group for own in scene.posted)
+            return building or wait.group in scene.built
+        return any(
+            other.kind in ("send", "recv")
+            and other.kind != wait.kind
+            and (other.group, other.seq) == (wait.group, wait.seq)
+            and any(meeting.waiters[0] in range(*run) for run in other.peers)
+            for other in scene.posted
+        )

@@ -1,0 +1,158 @@
+"""The job's policy on waits: when to look, when to say something, and when to act.
+
+A look costs each rank tens of milliseconds. So a stall is looked into at once only if the ranks
+stand at lines where they have not stalled before; a familiar one has to last a while.
+"""
+
+import math
+import signal
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from regroup.core import hangs
+from regroup.core import protocol as p
+from regroup.core.evidence import RankEvidence
+from regroup.core.incident import Incident
+from regroup.core.record import Record
+from regroup.core.scene import Wait
+from regroup.core.waits import Graph, Meeting, scene_of
+
+NOTICE_S = 60.0
+INIT_NOTICE_S = 15.0
+MIN_NOTICE_S = 3.0
+FAMILIAR_S = 10.0
+BEFORE_TORCH_S = 1.0  # How long before torch's own timeout the evidence is taken.
+AFTER_TORCH_S = 0.3
+DEBUGGER_S = 2.0
+_BETWEEN_LOOKS_S = 0.25
+_MAX_FAMILIAR = 256
+
+
+class Watch(Record, frozen=True):
+    hang_timeout_s: float | None
+    stalls: Mapping[str, tuple[float, p.Stalled]] = {}  # By node: since when, and its last word.
+    familiar: tuple[int, ...] = ()
+    look_at: float = math.inf
+    act_at: float = math.inf
+    looking: bool = False
+    surveys: Mapping[str, p.Survey] = {}
+    evidence: tuple[RankEvidence, ...] = ()  # Of the last look.
+    looked_at: float = -math.inf
+    excused_at: float = -math.inf  # When a debugger was last seen.
+    noticed_s: float = 0.0  # How long the wait had lasted at the last notice.
+
+    @property
+    def deadline(self) -> float:
+        return math.inf if self.looking or not self.stalls else self.look_at
+
+
+def stalled(watch: Watch, node: str, fact: p.Stalled, now: float) -> Watch:
+    stalls = {name: stall for name, stall in watch.stalls.items() if name != node}
+    if fact.waited_s is not None:
+        stalls[node] = (now - fact.waited_s, fact)
+    if not stalls:
+        return replace(watch, stalls={}, look_at=math.inf, act_at=math.inf, noticed_s=0.0)
+    since = min(since for since, _ in stalls.values())
+    limit_s = min(stall.timeout_s for _, stall in stalls.values()) - BEFORE_TORCH_S
+    act_at = since + (watch.hang_timeout_s or math.inf)
+    look_at = min(now + FAMILIAR_S, max(min(act_at, since + limit_s), watch.looked_at + 1))
+    watch = replace(watch, stalls=stalls, act_at=act_at)
+    if _place(watch) not in watch.familiar:
+        look_at = now
+    return replace(watch, look_at=min(watch.look_at, look_at))
+
+
+def look(watch: Watch, attempt: int, now: float) -> tuple[Watch, p.Look]:
+    familiar = (*(x for x in watch.familiar if x != _place(watch)), _place(watch))
+    watch = replace(
+        watch, looking=True, surveys={}, look_at=math.inf, familiar=familiar[-_MAX_FAMILIAR:]
+    )
+    return watch, p.Look(attempt, last=now >= watch.act_at)
+
+
+def weigh(
+    watch: Watch, ranks: Sequence[RankEvidence], now: float
+) -> tuple[Watch, Incident | p.Notice | None]:
+    """Take a look's evidence. An incident ends the attempt."""
+    watch = replace(watch, looking=False, evidence=tuple(ranks), looked_at=now)
+    if any(map(_is_debugged, ranks)):
+        return replace(watch, excused_at=now, look_at=now + DEBUGGER_S, act_at=math.inf), None
+    graph = Graph(ranks)
+    if hopeless := hangs.find_hopeless(graph):
+        return watch, hopeless
+    if not graph.meetings:
+        return replace(watch, look_at=min(watch.look_at, now + FAMILIAR_S)), None
+
+    def waited_s(meeting: Meeting) -> float:
+        return min(meeting.wait.waited_s, now - watch.excused_at)
+
+    def left_s(meeting: Meeting) -> float:
+        return _limit_s(watch, meeting.wait) - waited_s(meeting)
+
+    pressing = min(graph.meetings, key=left_s)
+    if left_s(pressing) <= 0:
+        return watch, hangs.explain(graph, pressing)
+    longest, notice = max(graph.meetings, key=waited_s), None
+    if waited_s(longest) >= _notice_s(watch, longest.wait):
+        watch = replace(watch, noticed_s=waited_s(longest))
+        limit_s = min(watch.hang_timeout_s or math.inf, longest.wait.timeout_s)
+        notice = p.Notice(hangs.explain(graph, longest), limit_s - waited_s(longest))
+    coming_s = [left_s(pressing), _notice_s(watch, longest.wait) - waited_s(longest)]
+    coming_s += [m.wait.timeout_s - BEFORE_TORCH_S - m.wait.waited_s for m in graph.meetings]
+    coming_s += [hangs.SURE_AFTER_S - _youngest_s(graph, m) for m in graph.hopeless()]
+    look_at = now + max(min((s for s in coming_s if s > 0), default=math.inf), _BETWEEN_LOOKS_S)
+    return replace(
+        watch, look_at=min(watch.look_at, look_at), act_at=now + left_s(pressing)
+    ), notice
+
+
+def timed_out(watch: Watch, ranks: Sequence[RankEvidence], cause: Incident) -> Incident | None:
+    """If this failure is only torch's timeout on a wait that we had seen: why the wait lasted."""
+    waiters = {rank.rank: rank for rank in watch.evidence if scene_of(rank).waits}
+    expired = [
+        rank for rank in ranks if rank.rank in waiters and _expired(rank, waiters[rank.rank])
+    ]
+    if not expired or cause.rank not in (None, *(rank.rank for rank in expired)):
+        return None
+    # The waiters have moved on since, but only now may a stopped rank be woken for its stack.
+    fresh = {rank.rank: rank for rank in ranks if rank.examined and rank.examined.stack}
+    graph = Graph([fresh.get(rank.rank, rank) for rank in watch.evidence])
+    theirs = (m for m in graph.meetings if expired[0].rank in m.waiters)
+    meeting = next(theirs, None)
+    return hangs.explain(graph, meeting) if meeting else None
+
+
+def _expired(rank: RankEvidence, before: RankEvidence) -> bool:
+    if not any(w.waited_s >= w.timeout_s - 3 * BEFORE_TORCH_S for w in scene_of(before).waits):
+        return False
+    raised = rank.testimony.raised
+    by_watchdog = rank.death is not None and rank.death.status == -signal.SIGABRT
+    return by_watchdog or (raised is not None and raised.nature == "timed-out")
+
+
+def _place(watch: Watch) -> int:
+    return hash(frozenset(stall.place for _, stall in watch.stalls.values()))
+
+
+def _is_debugged(rank: RankEvidence) -> bool:
+    traced = rank.examined is not None and rank.examined.state == "tracing-stop"
+    return traced or scene_of(rank).debugging
+
+
+def _limit_s(watch: Watch, wait: Wait) -> float:
+    if watch.hang_timeout_s is not None:
+        return watch.hang_timeout_s
+    return math.inf if wait.self_ending else wait.timeout_s + AFTER_TORCH_S
+
+
+def _notice_s(watch: Watch, wait: Wait) -> float:
+    first_s = INIT_NOTICE_S if wait.kind == "init" else NOTICE_S
+    half_s = max((watch.hang_timeout_s or math.inf) / 2, MIN_NOTICE_S)
+    return max(min(first_s, half_s), 2.5 * watch.noticed_s)
+
+
+def _youngest_s(graph: Graph, meeting: Meeting) -> float:
+    return min(
+        wait.waited_s for rank in meeting.waiters for wait in scene_of(graph.ranks[rank]).waits
+    )

@@ -1,0 +1,167 @@
+"""The probe's watch over its rank: frequent cheap glances, and a full scene on demand."""
+
+import contextlib
+import os
+import random
+import sys
+import time
+import traceback
+import zlib
+from types import FrameType
+from typing import Any
+
+from msgspec.structs import replace
+
+from regroup.comm.notes import notes
+from regroup.core import messages as m
+from regroup.core import stacks
+from regroup.core.scene import Scene, Wait
+from regroup.core.stragglers import Pace
+from regroup.process import linux
+from regroup.process.signals import DUMP_STACKS
+
+GLANCE_S = 0.25
+_MAX_GAP_S = 2.0
+STALL_S = 0.7
+_SUSPENDED_S = 0.5  # A sleep that overran by this much was no time that the rank spent waiting.
+_PACE_SAMPLES = 20
+_PACE_MOVES = 4
+_DEBUGGERS = {"interaction", "do_wait_suspend", "_do_wait_suspend"}  # pdb and its kin; debugpy.
+_C10D = "/torch/distributed/distributed_c10d.py"
+
+
+def _waits() -> Any:
+    """Not an import, which would bring torch in from the probe's thread."""
+    return sys.modules["regroup.comm.waits"]
+
+
+class Lookout:
+    def __init__(self, main_thread: int, dumps: int) -> None:
+        self._main = main_thread
+        self._dumps = dumps
+        self._chance = random.Random()  # Glances at a fixed rate could beat with the steps.
+        self._glanced_at = self.due = time.monotonic()
+        self._cpu_s = time.process_time()
+        self._cpu_share = 0.0
+        self._mark = 0
+        self._still_s = 0.0  # For how long the rank has waited with nothing moving.
+        self._told = False
+        self._pace, self._moves = Pace(), 0
+
+    def glance(self) -> list[m.FromProbe]:
+        now, cpu_s, own_s = time.monotonic(), time.process_time(), time.thread_time()
+        passed_s = max(now - self._glanced_at, 1e-6)
+        if passed_s > GLANCE_S / 2:
+            self._cpu_share, self._cpu_s = (cpu_s - self._cpu_s) / passed_s, cpu_s
+        if now > self.due + _SUSPENDED_S:
+            passed_s = 0.0
+        self._glanced_at, self.due = now, now + _MAX_GAP_S
+        news = self._note(passed_s) if notes.began_group else []
+        # The recorder's counters grow with every group that was ever built.
+        gap_s = max(GLANCE_S * self._chance.uniform(0.7, 1.3), 400 * (time.thread_time() - own_s))
+        self.due = now + min(gap_s, _MAX_GAP_S)
+        return news
+
+    def is_waiting(self) -> bool:
+        return notes.began_group and _waits().glance()[1]
+
+    def scene(self) -> Scene:
+        frames = sys._current_frames()
+        main = frames.get(self._main)
+        stack = _stack(main)
+        scene = _waits().scene(self._main) if notes.began_group else Scene()
+        waits = scene.waits
+        still = notes.began_group and self._still_s and _waits().glance()[0] == self._mark
+        if not waits and still and self._is_opaque(main):
+            timeout_s = _waits().shortest_timeout_s()
+            waits = (Wait("opaque", stack[-1].function, timeout_s=timeout_s, self_ending=True),)
+        others = [_stack(frame) for thread, frame in frames.items() if thread != self._main]
+        blocked = bool(stack) and (_is_in_wait(stack[-1]) or stack[-1].file.endswith("/graph.py"))
+        sure = len(waits) == 1 and not any(map(_may_communicate, others))
+        waited_s = self._still_s + time.monotonic() - self._glanced_at
+        waits = tuple(_complete(wait, waited_s, blocked, sure) for wait in waits)
+        return replace(
+            scene,
+            waits=waits if still else (),
+            stack=stack,
+            loader_stack=self._loader_stack(stack),
+            cpu_share=self._cpu_share,
+            debugging=any(f.function in _DEBUGGERS for s in (stack, *others) for f in s),
+        )
+
+    def _note(self, passed_s: float) -> list[m.FromProbe]:
+        mark, waiting = _waits().glance()
+        moved, self._mark = mark != self._mark, mark
+        main = None if moved else sys._current_frames().get(self._main)
+        waiting = waiting or self._is_opaque(main)
+        self._still_s = self._still_s + passed_s if waiting and not moved else 0.0
+        news: list[m.FromProbe] = []
+        if self._told != (self._still_s >= STALL_S):
+            self._told = not self._told
+            timeout_s = _waits().shortest_timeout_s()
+            news.append(
+                m.Stall(self._still_s, timeout_s, _place(main)) if self._told else m.Moving()
+            )
+        pace = self._pace
+        self._pace = Pace(pace.samples + 1, pace.waiting + waiting, pace.seconds + passed_s)
+        self._moves += moved
+        if self._pace.samples == _PACE_SAMPLES:
+            news.append(self._pace if self._moves >= _PACE_MOVES else Pace())
+            self._pace, self._moves = Pace(), 0
+        return news
+
+    def _is_opaque(self, main: FrameType | None) -> bool:
+        """Whether the main thread rests in one of torch's collectives, recorded or not."""
+        if main is None or not main.f_code.co_filename.endswith(_C10D):
+            return False
+        return _is_in_wait(stacks.from_summaries(traceback.extract_stack(main, limit=1))[0])
+
+    def _loader_stack(self, stack: stacks.Stack) -> stacks.Stack:
+        """Of a loader worker that is in the user's code. Forks have inherited our dump handler."""
+        if not any(frame.function == "_try_get_data" for frame in stack):
+            return ()
+        for child in list(sys.modules["multiprocessing.process"]._children)[:16]:
+            if linux.catches(child.pid, DUMP_STACKS):
+                found = stacks.read_dump(self._dump_of(child.pid), current=True)
+                starts = [at for at, frame in enumerate(found) if frame.function == "_worker_loop"]
+                if starts and stacks.has_users(found[starts[0] :]):
+                    return found[starts[0] :]
+        return ()
+
+    def _dump_of(self, pid: int) -> str:
+        start = size = os.fstat(self._dumps).st_size
+        with contextlib.suppress(OSError):
+            os.kill(pid, DUMP_STACKS)
+        for _ in range(10):
+            time.sleep(0.01)
+            size, before = os.fstat(self._dumps).st_size, size
+            if size == before > start:
+                break
+        return os.pread(self._dumps, size - start, start).decode(errors="replace")
+
+
+def _stack(frame: FrameType | None) -> stacks.Stack:
+    if frame is None:
+        return ()
+    return stacks.from_summaries(traceback.extract_stack(frame, limit=2 * stacks.MAX_FRAMES))
+
+
+def _is_in_wait(frame: stacks.Frame) -> bool:
+    return ".wait(" in frame.source or frame.function == "monitored_barrier"
+
+
+def _may_communicate(stack: stacks.Stack) -> bool:
+    return stacks.has_users(stack) or any("/torch/distributed/" in frame.file for frame in stack)
+
+
+def _complete(wait: Wait, waited_s: float, blocked: bool, sure: bool) -> Wait:
+    if wait.kind == "collective" and wait.self_ending:  # A device's are waited for anywhere.
+        wait = replace(wait, blocked=blocked)
+    on_host = wait.self_ending or wait.kind == "init"
+    return replace(wait, waited_s=waited_s, sure=sure and wait.blocked and on_host)
+
+
+def _place(frame: FrameType | None) -> int:
+    """The same number on every rank that stands at the same lines."""
+    lines = [(f.f_code.co_name, line) for f, line in traceback.walk_stack(frame)] if frame else []
+    return zlib.crc32(ascii(lines).encode())
