@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from regroup.comm.flag import AbortFlag, abort_flag
     from regroup.comm.waiting import raise_for, wait
     from regroup.core.errors import Aborted, InjectedFault, WaitTimeout
+    from regroup.worker.identity import attempt, on_rank_zero, run_id
+    from regroup.worker.interrupt import uninterrupted
+    from regroup.worker.restart import restartable
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,9 +29,14 @@ __all__ = [
     "WaitTimeout",
     "abort",
     "abort_flag",
+    "attempt",
     "get_include",
+    "on_rank_zero",
     "process_group",
     "raise_for",
+    "restartable",
+    "run_id",
+    "uninterrupted",
     "wait",
 ]
 
@@ -39,8 +47,13 @@ _HOMES = {
     "WaitTimeout": "core.errors",
     "abort": "comm.aborting",
     "abort_flag": "comm.flag",
+    "attempt": "worker.identity",
+    "on_rank_zero": "worker.identity",
     "process_group": "comm.block",
     "raise_for": "comm.waiting",
+    "restartable": "worker.restart",
+    "run_id": "worker.identity",
+    "uninterrupted": "worker.interrupt",
     "wait": "comm.waiting",
 }
 
@@ -53,6 +66,8 @@ def get_include() -> str:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'regroup' has no attribute {name!r}")
+    if name in ("process_group", "restartable"):
+        importlib.import_module("torch")  # In a warm worker, our own import of it is long done.
     value = globals()[name] = getattr(importlib.import_module(f"regroup.{_HOMES[name]}"), name)
     return value
 

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from regroup.core import job, node
+from regroup.core import in_place, job, node
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
@@ -20,7 +20,7 @@ class Simulation:
         self.story = Story(run_id="id")
         self.now = 0.0
         self.log = []  # (time, action or decision)
-        self.living = set()
+        self.living, self.parked = set(), set()
         self.feed(m.Loaded())
 
     def feed(self, event):
@@ -34,14 +34,16 @@ class Simulation:
                     self.job, more = job.decide(self.job, "a", action.fact, self.now)
                     decisions += more
                 elif isinstance(action, n.OpenAttempt):
-                    assert not self.living, "two attempts overlap"
+                    resumed = {rank.worker for rank in self.node.ranks if rank.resumed}
+                    assert self.living == resumed <= self.parked, "two attempts overlap"
+                    self.parked = set()
                 elif isinstance(action, n.StartWorker):
                     self.living.add(action.worker)
                 elif isinstance(action, n.GiveUp):
                     self.living.discard(action.worker)
             for decision in decisions:
                 self.log.append((self.now, decision))
-                self.story = record(self.story, decision, self.node.cold)
+                self.story = record(self.story, decision, in_place.next_rung(self.node))
                 events.append(decision)
 
     @property
@@ -63,7 +65,13 @@ class Simulation:
         for message in messages:
             if isinstance(message, m.Swept):
                 self.living.discard(worker)
+            if isinstance(message, m.Parked):
+                self.parked.add(worker)
             self.feed(n.FromWorker(worker, message))
+
+    def all_tell(self, *messages):
+        for rank in range(self.spec.nproc):
+            self.tell(rank, *messages)
 
     def train(self):
         for rank in range(self.spec.nproc):

@@ -132,6 +132,7 @@ RANKS = st.integers(0, 2)
 MOVES = st.one_of(
     st.tuples(st.just("wait"), st.sampled_from([0.1, 1.0, 7.0, 100.0])),
     st.tuples(st.just("train")),
+    st.tuples(st.just("all_tell"), st.sampled_from([m.Entered(0, 5.0), m.Parked()])),
     st.tuples(st.just("exit"), RANKS, st.sampled_from([0, 1, 42, -9, -11])),
     st.tuples(st.just("raises"), RANKS),
     st.tuples(
@@ -139,6 +140,7 @@ MOVES = st.one_of(
         RANKS,
         st.sampled_from(
             [m.Testified(Said()), m.Unwinding(), n.Detached(100), m.WentCold("why", True)]
+            + [m.Entered(0, 5.0), m.Entered(1, 5.0), m.Parked(), m.Left()] * 2
         ),
     ),
     st.tuples(

@@ -306,7 +306,7 @@ def test_a_straggler_is_named_once_and_put_in_the_report(jobs):
 def test_status_shows_each_rank(jobs):
     job = jobs.run(
         GLOO,
-        "mark(f'up{RANK}', os.getpid())\ndist.all_reduce(torch.ones(5)) if RANK == 0 else forever()",
+        "mark(f'up{RANK}', os.getpid())\nforever() if RANK else dist.all_reduce(torch.ones(5))",
         ranks=3,
         flags=["--rdzv-id", f"status-{os.getpid()}"],
     )

@@ -19,7 +19,7 @@ from regroup.agent.template import Template
 from regroup.agent.workers import Workers
 from regroup.cluster.engine import MemoryEngine
 from regroup.cluster.link import Link
-from regroup.core import job, node
+from regroup.core import in_place, job, node
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
@@ -124,7 +124,7 @@ class Agent:
                 self._link.publish(decision)
 
     def _obey(self, decision: p.Decision) -> None:
-        self._output.note(decision, self._node.cold)
+        self._output.note(decision, in_place.next_rung(self._node))
         self._events.append(decision)
         if isinstance(decision, p.Finish):
             self._status = decision.status
@@ -171,7 +171,8 @@ class Agent:
             action.cold,
             spec.cpus[action.rank] if spec.cpus else (),
         )
-        self._workers.start(action.worker, start, files.error, self._oom_kills)
+        order = m.Resume(start) if action.in_place else start
+        self._workers.start(action.worker, order, files.error, self._oom_kills)
 
     def _take_signals(self) -> None:
         for signum in self._signals.take():

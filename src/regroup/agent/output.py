@@ -8,7 +8,7 @@ from regroup.agent.errand import Errands
 from regroup.agent.logs import LogFolders, RankFiles, Teed
 from regroup.agent.tee import Tail
 from regroup.core import protocol as p
-from regroup.core.incident import Incident
+from regroup.core.incident import Incident, Rung
 from regroup.core.spec import JobSpec, Refusal
 from regroup.core.story import Story, record
 from regroup.report import console, files
@@ -57,8 +57,8 @@ class Output:
             self.rank_files, teed = [RankFiles()] * self._spec.nproc, []
         self._console.add(lambda: self._follow(teed))
 
-    def note(self, decision: p.Decision, cold: bool) -> None:
-        story = record(self.story, decision, cold)
+    def note(self, decision: p.Decision, rung: Rung) -> None:
+        story = record(self.story, decision, rung)
         if story is not self.story:
             self.story = story
             self._disk.add(self._write_report)

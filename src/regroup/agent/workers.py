@@ -77,10 +77,16 @@ class Workers:
         )
         self._workers[number] = _Worker(keeper)
 
-    def start(self, number: int, start: m.Start, error_file: str, oom_kills: int) -> None:
+    def start(
+        self, number: int, order: m.Start | m.Resume, error_file: str, oom_kills: int
+    ) -> None:
         if worker := self._workers.get(number):
             worker.error_file, worker.oom_kills = error_file, oom_kills
-            self.tell_keeper(number, start)
+            worker.explained = False
+            if isinstance(order, m.Resume):
+                self.tell_probes(number, order)
+            else:
+                self.tell_keeper(number, order)
 
     def tell_keeper(self, number: int, message: m.ToKeeper) -> None:
         if worker := self._workers.get(number):

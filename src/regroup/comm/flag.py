@@ -98,3 +98,9 @@ def renew() -> None:
         if process.flag.is_set() and not process.ended:
             process.page.advance()
             process.flag = AbortFlag(process.page)
+
+
+def begin_attempt() -> None:
+    with aborting():
+        _process().ended = False
+        renew()

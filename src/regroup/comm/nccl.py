@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
 
 
@@ -30,14 +31,20 @@ def settings(timeout: timedelta | None) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def abortable(backend: Any, timeout: timedelta | None) -> Iterator[None]:
+def abortable(backend: Any, timeout: timedelta | None, supervised: bool = False) -> Iterator[None]:
     """Set those that the user has not, for as long as the groups live."""
-    wanted = "nccl" in str(backend).lower() or dist.is_nccl_available()
-    added = {key: value for key, value in settings(timeout).items() if key not in os.environ}
-    added = added if wanted else {}
-    os.environ.update(added)
+    changes = {key: value for key, value in settings(timeout).items() if key not in os.environ}
+    # A process that is to restart in place must outlive a failed collective, and the agent ends
+    # its hangs. A 1 is the launcher's default, and so need not be the user's choice.
+    if supervised and os.environ.get(_ERROR_HANDLING, "1") == "1":
+        changes[_ERROR_HANDLING] = "0"
+    if "nccl" not in str(backend).lower() and not dist.is_nccl_available():
+        changes = {}
+    before = {key: os.environ[key] for key in changes if key in os.environ}
+    os.environ.update(changes)
     try:
         yield
     finally:
-        for key in added:
+        for key in changes:
             os.environ.pop(key, None)
+        os.environ.update(before)

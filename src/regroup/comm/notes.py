@@ -29,5 +29,9 @@ class Notes:
     on_abort: Callable[[], None] = lambda: None
     on_joined: Callable[[], None] = lambda: None
 
+    def forget_attempt(self) -> None:
+        self.began_group, self.aborted, self.left_at = False, None, None
+        self.collectives, self.groups = 0, {}
+
 
 notes = Notes()

@@ -13,11 +13,12 @@ from typing import Any
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from regroup.comm import construction
+from regroup.comm.notes import notes
 from regroup.comm.threads import Call
 from regroup.process import sockets
 
 _blocks = itertools.count()
-_prefix: str | None = None
+_prefix: tuple[str, Iterator[int]] | None = None  # And the count of default groups under it.
 _connections: list[tuple[int, int]] = []  # Of our own clients: descriptor and inode.
 _meeting: tuple[object, Call] | None = None
 
@@ -33,12 +34,17 @@ def fresh_keys() -> Iterator[None]:
     # torchrun reuses its store after a restart. With several nodes its counts differ among them.
     one_node = os.environ.get("GROUP_WORLD_SIZE", "1") == "1"
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if one_node else ""
-    _prefix = f"regroup/{attempt}/{next(_blocks)}"
+    outer, _prefix = _prefix, (f"regroup/{attempt}/{next(_blocks)}", itertools.count())
     try:
         yield
     finally:
-        _prefix = None
-        _connections.clear()
+        _prefix = outer
+
+
+def count_anew() -> None:
+    """In a new attempt, where a rank that was forked anew begins at zero."""
+    global _blocks
+    _blocks = itertools.count()
 
 
 def meet(arguments: object, rendezvous: Callable[[], Any]) -> Any:
@@ -60,16 +66,20 @@ def for_default_group(store: Store) -> Store:
     """On the builder's thread. A client of our own can be cut without harm to the user's."""
     if _prefix is None:
         return store
+    prefix = f"{_prefix[0]}/{next(_prefix[1])}"
+    _connections.clear()
     inner: Any = store
     while isinstance(inner, PrefixStore):
         inner = inner.underlying_store
-    if isinstance(inner, TCPStore) and hasattr(store, "clone"):
+    # The agent's store needs no such care: it is closed when its attempt is aborted.
+    agents = notes.supervised and str(getattr(inner, "port", "")) == os.environ.get("MASTER_PORT")
+    if isinstance(inner, TCPStore) and hasattr(store, "clone") and not agents:
         before = sockets.connected_to(inner.port)
         store = store.clone()
         new = sockets.connected_to(inner.port) - before
         if len(new) == 1:  # Else another thread connected too, and we cannot tell which is ours.
             _connections.extend(new)
-    return PrefixStore(_prefix, store)
+    return PrefixStore(prefix, store)
 
 
 def cut_connections() -> None:

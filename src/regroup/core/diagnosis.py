@@ -169,7 +169,7 @@ def _charge(rank: RankEvidence) -> Charge | None:
             restartable=raised.nature != "debugger-quit",
         )
         return Charge(Weight.FAILED if gave_up else Weight.HANDLING, at, cause)
-    if death or said.ended_at is not None or said.left_at is not None:
+    if death or said.returned or said.ended_at is not None or said.left_at is not None:
         return Charge(Weight.LEFT, at, left_early(rank))
     return None
 
@@ -177,6 +177,8 @@ def _charge(rank: RankEvidence) -> Charge | None:
 def left_early(rank: RankEvidence) -> Incident:
     if rank.death or rank.testimony.status == 0:
         deed = "exited with status 0"
+    elif rank.testimony.returned:
+        deed = "returned from its restartable function"
     elif rank.testimony.ended_at is not None:
         deed = "reached the end of its script"
     else:

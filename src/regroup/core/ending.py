@@ -1,6 +1,7 @@
 """How a node ends its ranks. Each rung has a deadline, after which the next one is taken.
 
     after a failure:  abort --> SIGTERM --> SIGKILL --> give up on the keeper
+    in place:         abort --> SIGKILL, unless the rank has parked by its abort_timeout
     on a stop:        the stop's signal --> SIGKILL --> give up on the keeper
 
 A rank that takes the abort is spared the SIGTERM, so that its `finally` blocks can finish.
@@ -11,6 +12,7 @@ import signal
 
 from msgspec.structs import replace
 
+from regroup.core import in_place
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
@@ -30,9 +32,16 @@ def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
         return node, []
     node = _begin(replace(node, verdict=verdict), now)
     reason = _reason(verdict) if verdict else "the attempt was ended"
-    living = [rank for rank in node.ranks if rank.alive]
-    aborts = [n.TellProbes(rank.worker, m.Abort(reason)) for rank in living if rank.probes]
-    ranks = (replace(rank, term_at=_term_at(node, rank, now)) for rank in living)
+    allowed = verdict is not None and verdict.then == "restart" and verdict.in_place
+    ranks, aborts = [], []
+    for rank in node.ranks:
+        if allowed and rank.inside and in_place.can_stay(node, rank):
+            rank = replace(rank, staying=True, kill_at=now + rank.inside.abort_timeout_s)
+        elif rank.alive:
+            rank = replace(rank, term_at=_term_at(node, rank, now))
+        ranks.append(rank)
+        if rank.alive and rank.probes:
+            aborts.append(n.TellProbes(rank.worker, m.Abort(reason, rank.staying)))
     return replace(node.having(ranks), close_store_at=now + STORE_S), [*aborts]
 
 
@@ -43,7 +52,9 @@ def stop(node: Node, signum: int, now: float) -> Step:
     node = replace(_begin(node, now), remind_at=math.inf)
     again = " Press Ctrl-C again to kill them." if signum == signal.SIGINT else ""
     text = f"{signal_name(signum)}: the ranks have {node.spec.grace_s:g} s to stop.{again}"
-    return node, [n.Say(text), *(_signal(node, r, signum) for r in node.ranks if not r.swept)]
+    signals = [_signal(node, rank, signum) for rank in node.ranks if not rank.swept]
+    dismissals = [n.TellProbes(rank.worker, m.Dismiss()) for rank in node.ranks if rank.probes]
+    return node, [n.Say(text), *signals, *dismissals]
 
 
 def kill(node: Node, now: float) -> Step:
@@ -86,7 +97,11 @@ def escalate(node: Node, now: float) -> Step:
         elif now >= rank.kill_at:
             changed.append(_killed(node, rank, now))
             actions.append(n.TellKeeper(rank.worker, m.Kill()))
-            overdue += [rank.evidence.rank] if rank.alive else []
+            if rank.staying and rank.inside:
+                late = f"did not leave its function within {rank.inside.abort_timeout_s:g} s"
+                actions.append(n.Say(f"rank {rank.evidence.rank} {late}, and gets a new process"))
+            elif rank.alive:
+                overdue.append(rank.evidence.rank)
         elif now >= rank.term_at:
             changed.append(replace(rank, term_at=math.inf))
             actions += [_signal(node, rank, signal.SIGTERM)] if rank.alive else []
@@ -125,6 +140,7 @@ def _term_at(node: Node, rank: Rank, now: float) -> float:
 
 def _killed(node: Node, rank: Rank, now: float) -> Rank:
     give_up_at = min(rank.give_up_at, now + node.spec.unkillable_s + KEEPER_S)
+    rank = replace(rank, staying=False, parked=False)
     return replace(rank, term_at=math.inf, kill_at=math.inf, give_up_at=give_up_at)
 
 
@@ -138,7 +154,7 @@ def _signal(node: Node, rank: Rank, signum: int) -> n.Action:
 
 
 def _remind(node: Node) -> list[n.Action]:
-    slow = [rank.evidence.rank for rank in node.ranks if rank.alive]
+    slow = [rank.evidence.rank for rank in node.ranks if rank.alive and not rank.staying]
     if not slow or node.verdict is None:
         return []
     wait = f"{name_ranks(slow)} may take up to {node.spec.grace_s:g} s to clean up"

@@ -45,6 +45,8 @@ class Testimony(Record, frozen=True):
     waiting: bool = False
     transport_broke: bool = False  # Gloo read more than was expected, and is ending this process.
     scene: Scene | None = None
+    restartable: bool = False  # It is inside a restartable function.
+    returned: bool = False  # That function has returned, and waits for those of its peers.
 
 
 class Death(Record, frozen=True):

@@ -27,7 +27,8 @@ def find_hopeless(graph: Graph) -> Incident | None:
         ):
             return found
     for meeting in graph.meetings:
-        if meeting.missing and all(graph.ranks[rank].death for rank in meeting.missing):
+        missing = (graph.ranks[rank] for rank in meeting.missing)
+        if meeting.missing and all(rank.death or _has_returned(rank) for rank in missing):
             return _left(graph, meeting)
     hopeless = graph.hopeless()
     stuck = {rank for meeting in hopeless for rank in meeting.waiters}
@@ -171,6 +172,10 @@ def _failing(graph: Graph, involved: list[int], stuck: Incident) -> Incident | N
         notes=("The exception is still in flight: its handler waits for peers that wait for it.",),
     )
     return replace(incident, victims=tuple(other for other in graph.ranks if other != rank))
+
+
+def _has_returned(rank: RankEvidence) -> bool:
+    return rank.testimony.returned and rank.testimony.scene is not None
 
 
 def _left(graph: Graph, meeting: Meeting) -> Incident:

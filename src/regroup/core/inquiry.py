@@ -59,7 +59,10 @@ def deadline(node: Node) -> float:
     linger = inquiry.linger and any(
         is_suspect(rank.evidence) and rank.evidence.testimony.status for rank in node.ranks
     )
-    return inquiry.since + max(_patience_s(rank, explained, linger) for rank in node.ranks)
+    patience_s = max(_patience_s(rank, explained, linger) for rank in node.ranks)
+    # A rank that is just about to enter the restartable function can then keep its process too.
+    entering = any(r.inside for r in node.ranks) and any(map(_may_enter, node.ranks))
+    return inquiry.since + max(patience_s, LINGER_S * (inquiry.for_verdict and entering))
 
 
 def conclude(node: Node, now: float) -> Step:
@@ -118,6 +121,10 @@ def _ask(node: Node, inquiry: Inquiry) -> Step:
             asked.append(replace(rank, evidence=evidence, asked=True, answering=False))
     node = replace(node.having(asked), inquiry=inquiry)
     return node, [n.TellProbes(rank.worker, m.Ask(inquiry.deep)) for rank in asked]
+
+
+def _may_enter(rank: Rank) -> bool:
+    return rank.alive and not (rank.inside or rank.joining or has_failed(rank.evidence))
 
 
 def _hides_cause(rank: Rank) -> bool:

@@ -11,7 +11,7 @@ through ENDING to OVER.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 from msgspec.structs import replace
@@ -53,6 +53,7 @@ class Job(Record, frozen=True):
     failed_at: float = 0.0
     ready: frozenset[str] = frozenset()
     training: Mapping[str, p.Training] = {}
+    returned: frozenset[str] = frozenset()
     accounts: Mapping[str, p.Account] = {}
     cleared: Mapping[str, p.Cleared] = {}
     verdict: p.Verdict | None = None  # Of this attempt.
@@ -95,6 +96,11 @@ def decide(job: Job, node: str, fact: p.Fact, now: float) -> Step:
             return tick(replace(job, watch=watch.stalled(job.watch, node, fact, now)), now)
         case Phase.RUNNING, p.Survey():
             return _surveyed(job, {**job.watch.surveys, node: fact}, now)
+        case Phase.RUNNING, p.Returned():
+            returned = job.returned | {node}
+            if returned | job.cleared.keys() != job.nodes:
+                return replace(job, returned=returned), []
+            return replace(job, returned=frozenset()), [p.Release(job.attempt)]
         case Phase.RUNNING, p.Paces():
             return _paced(replace(job, paces=stragglers.add(job.paces, fact.ranks)))
         case Phase.RUNNING, p.Trouble(incident=None):
@@ -131,6 +137,11 @@ def _ranks(answers: Mapping[str, p.Account | p.Survey | p.Cleared]) -> list[Rank
     return [rank for answer in answers.values() for rank in answer.ranks]
 
 
+def _evidence(job: Job) -> Sequence[RankEvidence]:
+    """What this attempt's verdict rests on."""
+    return _ranks(job.accounts) or job.watch.evidence
+
+
 def _start(job: Job, now: float) -> Step:
     job = replace(
         job,
@@ -140,6 +151,7 @@ def _start(job: Job, now: float) -> Step:
         paces={},
         started_at=now,
         training={},
+        returned=frozenset(),
         accounts={},
         cleared={},
         verdict=None,
@@ -174,16 +186,19 @@ def _paced(job: Job) -> Step:
 
 def _judge(job: Job, incident: Incident, now: float) -> Step:
     incident = replace(incident, attempt=job.attempt)
+    restartable = any(rank.testimony.restartable for rank in _evidence(job))
     if not incident.restartable:
         verdict = p.Verdict(incident, "user-quit", job.restarts)
     elif incident.status in job.spec.no_restart_on:
         verdict = p.Verdict(incident, "status-listed", job.restarts)
     elif job.restarts >= job.spec.max_restarts:
-        verdict = p.Verdict(incident, "budget-spent", job.restarts)
+        verdict = p.Verdict(incident, "budget-spent", job.restarts, in_place=restartable)
     else:
         streak = job.streak + 1 if _is_repeat(job, incident, now) else 1
         job = replace(job, restarts=job.restarts + 1, last=incident, streak=streak)
-        verdict = p.Verdict(incident, "restart", job.restarts, _back_off_s(streak))
+        # A failure that two restarts in place have not cured may lie in what the process keeps.
+        in_place = streak < BACK_OFF_FROM
+        verdict = p.Verdict(incident, "restart", job.restarts, _back_off_s(streak), in_place)
     return replace(job, phase=Phase.ENDING, verdict=verdict), [p.EndAttempt(job.attempt, verdict)]
 
 
@@ -194,8 +209,7 @@ def _is_repeat(job: Job, incident: Incident, now: float) -> bool:
     # When all ranks meet one outage, chance picks the first. An exception's words then suffice.
     if last.rank != incident.rank and len(last.ranks) < 2 and len(incident.ranks) < 2:
         return False
-    ranks = _ranks(job.accounts) or job.watch.evidence
-    collectives = max((rank.testimony.collectives for rank in ranks), default=0)
+    collectives = max((rank.testimony.collectives for rank in _evidence(job)), default=0)
     return now - job.started_at < PROGRESS_S and collectives < PROGRESS_COLLECTIVES
 
 

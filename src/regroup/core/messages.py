@@ -155,6 +155,21 @@ class Unwinding(Record, frozen=True):
     """The main thread has taken the abort."""
 
 
+class Entered(Record, frozen=True):
+    """A restartable function was called, for the `call`th time in this process."""
+
+    call: int
+    abort_timeout_s: float
+
+
+class Left(Record, frozen=True):
+    """That call is over."""
+
+
+class Parked(Record, frozen=True):
+    """The failed attempt is wiped from this process, which waits for the next."""
+
+
 class WentCold(Record, frozen=True):
     """The worker differs from a cold one. Unless `late`, it starts over cold by itself."""
 
@@ -170,6 +185,19 @@ class Ask(Record, frozen=True):
 
 class Abort(Record, frozen=True):
     reason: str
+    in_place: bool = False
+
+
+class Resume(Record, frozen=True):
+    start: Start
+
+
+class Release(Record, frozen=True):
+    """The restartable function has returned on every rank."""
+
+
+class Dismiss(Record, frozen=True):
+    """There will be no restart in this process: wait for nothing more."""
 
 
 class Raise(Record, frozen=True):
@@ -189,7 +217,10 @@ FromProbe = (
     | Stall
     | Moving
     | Pace
+    | Entered
+    | Left
+    | Parked
     | Unwinding
     | WentCold
 )
-ToProbe = Ask | Abort | Raise | Hang
+ToProbe = Ask | Abort | Resume | Release | Dismiss | Raise | Hang

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from regroup.core import ending, inquiry, stalls
+from regroup.core import ending, in_place, inquiry, stalls
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
@@ -63,6 +63,8 @@ def _note(node: Node, event: n.Event, now: float) -> Step:
             return _start(node, event.attempt, now)
         case p.Testify():
             return inquiry.testify(node, event, now)
+        case p.Release():
+            return in_place.release(node)
         case p.Look():
             return inquiry.look(node, event, now)
         case n.Queried():
@@ -89,27 +91,34 @@ def _go_cold(node: Node, reason: str) -> Step:
     return replace(node, cold=True), actions
 
 
-def _stock(node: Node) -> Step:
-    """Have a parked worker for every rank."""
-    new = range(node.workers_made, node.workers_made + node.spec.nproc - len(node.standbys))
+def _stock(node: Node, wanted: int) -> Step:
+    """Have that many parked workers."""
+    more = max(wanted - len(node.standbys), 0)
+    new = range(node.workers_made, node.workers_made + more)
     node = replace(node, standbys=(*node.standbys, *new), workers_made=new.stop)
     return node, [n.Fork(worker) for worker in new]
 
 
 def _start(node: Node, attempt: int, now: float) -> Step:
-    node, forks = _stock(node)
-    ranks = tuple(
-        Rank(worker, RankEvidence(number, node.host, node.pids.get(worker, 0)))
-        for number, worker in enumerate(node.standbys)
-    )
-    starts = [n.StartWorker(rank.worker, rank.evidence.rank, node.cold) for rank in ranks]
+    staying = {rank.evidence.rank: rank for rank in node.ranks if rank.parked and not rank.swept}
+    node, forks = _stock(node, node.spec.nproc - len(staying))
+    standbys, pids, ranks = list(node.standbys), dict(node.pids), []
+    for number in range(node.spec.nproc):
+        if old := staying.get(number):
+            evidence = RankEvidence(number, node.host, old.evidence.pid, death=old.evidence.death)
+            ranks.append(Rank(old.worker, evidence, old.probes, inside=old.inside, resumed=True))
+        else:
+            worker = standbys.pop(0)
+            ranks.append(Rank(worker, RankEvidence(number, node.host, pids.pop(worker, 0))))
+    starts = [n.StartWorker(r.worker, r.evidence.rank, node.cold, r.resumed) for r in ranks]
     node = replace(
         node,
         phase=Phase.RUNNING,
         attempt=attempt,
-        ranks=ranks,
-        standbys=(),
-        pids={},
+        ranks=tuple(ranks),
+        standbys=tuple(standbys),
+        pids=pids,
+        returned=False,
         troubled=False,
         stalls_told=0,
         training=False,
@@ -174,6 +183,12 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
             if has_failed(newer) or not (has_failed(evidence) or ended):
                 evidence = newer
             rank = ending.testified(node, replace(rank, evidence=evidence, asked=False), now)
+        case m.Entered():
+            rank = replace(rank, inside=message)
+        case m.Left():
+            rank = replace(rank, inside=None)
+        case m.Parked() if rank.staying:
+            rank = replace(rank, parked=True, kill_at=math.inf)
         case m.Answering():
             rank = replace(rank, answering=True)
         case m.Stall():
@@ -217,7 +232,8 @@ def _report_training(node: Node, now: float) -> Step:
         up = all(rank.probes or (node.cold and rank.evidence.pid) for rank in node.ranks)
     if not up:
         return node, []
-    rung: Rung = "warm" if all(rank.warm for rank in node.ranks) else "cold"
+    new = [rank for rank in node.ranks if not rank.resumed]
+    rung: Rung = "in-process" if not new else "warm" if all(r.warm for r in new) else "cold"
     node = replace(node, training=True, stock_at=now + STOCK_AFTER_S)
     return node, [n.TellJob(p.Training(node.attempt, rung))]
 
@@ -228,7 +244,7 @@ def _restock(node: Node, now: float) -> Step:
     node = replace(node, stock_at=math.inf)
     if node.restarts >= node.spec.max_restarts:
         return node, []
-    node, forks = _stock(node)
+    node, forks = _stock(node, node.spec.nproc)
     return node, [n.ForkStore(), *forks]
 
 
@@ -264,7 +280,11 @@ def _inject(node: Node, now: float) -> Step:
 
 def _report_cleared(node: Node, now: float) -> Step:
     failed_unjudged = node.phase is Phase.RUNNING and node.troubled
-    if node.phase is Phase.IDLE or failed_unjudged or not all(r.swept for r in node.ranks):
+    if (
+        node.phase is Phase.IDLE
+        or failed_unjudged
+        or not all(r.swept or r.parked for r in node.ranks)
+    ):
         return node, []
     cleared = p.Cleared(node.attempt, node.evidence)
     return replace(node, phase=Phase.IDLE), [n.CloseStore(), n.TellJob(cleared)]
@@ -277,7 +297,9 @@ _RULES: tuple[Callable[[Node, float], Step], ...] = (
     _inject,
     stalls.report_stalls,
     stalls.report_pace,
+    in_place.report_returned,
     inquiry.conclude,
+    in_place.reconsider,
     ending.escalate,
     _report_cleared,
     inquiry.conclude,  # Again, for one that the end of the attempt has overtaken.

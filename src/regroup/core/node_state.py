@@ -36,6 +36,10 @@ class Rank(Record, frozen=True):
     stall: m.Stall | None = None
     stall_since: float = 0.0
     pace: Pace | None = None
+    inside: m.Entered | None = None  # Its restartable function's call.
+    staying: bool = False  # It is to restart in place.
+    parked: bool = False
+    resumed: bool = False
     swept: bool = False
     # The rungs by which it is ended. Each is a moment, or never.
     term_at: float = math.inf
@@ -75,6 +79,7 @@ class Node(Record, frozen=True):
     restarts: int = 0
     troubled: bool = False
     inquiry: Inquiry | None = None
+    returned: bool = False
     stalls_told: int = 0
     uses_groups: bool = False  # Some rank of some attempt has begun to build a process group.
     training: bool = False
@@ -159,6 +164,7 @@ class StartWorker(Record, frozen=True):
     worker: int
     rank: int
     cold: bool
+    in_place: bool = False
 
 
 class TellKeeper(Record, frozen=True):

@@ -57,6 +57,12 @@ class Paces(Record, frozen=True):
     ranks: dict[int, Pace]
 
 
+class Returned(Record, frozen=True):
+    """The restartable function has returned on every rank of the node."""
+
+    attempt: int
+
+
 class Unfaithful(Record, frozen=True):
     """A warm rank found, too late to start over alone, that it differs from a cold one."""
 
@@ -86,6 +92,7 @@ Fact = (
     | Stalled
     | Survey
     | Paces
+    | Returned
     | Trouble
     | Account
     | Unfaithful
@@ -102,6 +109,7 @@ class Verdict(Record, frozen=True):
     then: Literal["restart", "budget-spent", "status-listed", "user-quit", "stop"]
     restarts: int  # Spent so far, this one included.
     delay_s: float = 0.0
+    in_place: bool = False  # Ranks inside a restartable function may keep their process.
 
 
 class StartAttempt(Record, frozen=True):
@@ -120,6 +128,10 @@ class Look(Record, frozen=True):
 
     attempt: int
     last: bool = False
+
+
+class Release(Record, frozen=True):
+    attempt: int
 
 
 class Notice(Record, frozen=True):
@@ -165,6 +177,7 @@ class Finish(Record, frozen=True):
 Decision = (
     StartAttempt
     | Look
+    | Release
     | Notice
     | Straggling
     | Testify

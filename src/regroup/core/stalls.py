@@ -12,7 +12,7 @@ def report_stalls(node: Node, now: float) -> Step:
     if not node.healthy:
         return node, []
     stalled = [(rank.stall_since, rank.stall) for rank in node.ranks if rank.alive and rank.stall]
-    gone = sum(not rank.alive for rank in node.ranks)
+    gone = sum(not rank.alive or rank.evidence.testimony.returned for rank in node.ranks)
     summary = hash((tuple(since for since, _ in stalled), gone)) if stalled else 0
     if summary == node.stalls_told:
         return node, []

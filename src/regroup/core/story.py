@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from regroup.core import protocol as p
-from regroup.core.incident import Incident, Straggler
+from regroup.core.incident import Incident, Rung, Straggler
 
 FORMAT = 1
 
@@ -19,12 +19,12 @@ class Story(msgspec.Struct, frozen=True, kw_only=True):
     status: int | None = None
 
 
-def record(story: Story, decision: p.Decision, cold: bool) -> Story:
-    """`cold` is how new workers start: the rung of a restart that never got to train."""
+def record(story: Story, decision: p.Decision, rung: Rung) -> Story:
+    """`rung` is how ranks would start now. It stands for a restart that never gets to train."""
     match decision:
         case p.StartAttempt():
             story = replace(story, attempts=decision.attempt + 1)
-            return _revise(story, decision.attempt - 1, recovery="cold" if cold else "warm")
+            return _revise(story, decision.attempt - 1, recovery=rung)
         case p.EndAttempt() | p.AttemptOver():
             kept = story.incidents
             if kept and kept[-1].attempt == decision.attempt:

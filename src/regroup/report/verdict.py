@@ -101,6 +101,8 @@ def _sequel(verdict: p.Verdict, max_restarts: int) -> str:
             return f"Restarting ({verdict.restarts} of {max_restarts})."
         case "budget-spent" if max_restarts:
             return f"Not restarting: {max_restarts} of {max_restarts} restarts used."
+        case "budget-spent" if verdict.in_place:
+            return "Not restarting, though a restart in place was possible: give --max-restarts N."
         case "budget-spent":
             return "Not restarting: allow restarts with --max-restarts N."
         case "status-listed":

@@ -38,8 +38,10 @@ def describe(error: BaseException, at: float) -> Raised | None:
     if isinstance(error, GeneratorExit) or (leaving and not exit_status(error) and foreign is None):
         return None
     renamed = foreign is not None and error.__cause__ is not None
-    text = traceback.format_exception(type(error), error, users_part(error.__traceback__))
-    text = [part for part in text if not _OUR_FRAME.match(part)]
+    text = []
+    if not (flag.attempt_ended() and is_our_doing(error)):  # Formatting would slow the restart.
+        text = traceback.format_exception(type(error), error, users_part(error.__traceback__))
+        text = [part for part in text if not _OUR_FRAME.match(part)]
     if leaving and len(chain) == 1:  # No error: only the script's own line is of interest.
         stack = stacks.from_summaries(traceback.extract_tb(error.__traceback__))
         text = [stacks.show(stacks.users_end(stack)[-1:])]
@@ -59,6 +61,13 @@ def is_our_doing(error: BaseException) -> bool:
     nature = _nature(error)
     cut_off = nature == "lost-contact" and flag.abort_flag().is_set()
     return error.__context__ is None and (nature in ("interrupted", "aborted") or cut_off)
+
+
+def release_frames(error: BaseException) -> None:
+    """Let go of the failed attempt's locals, even if something still holds its exception."""
+    for link in _chain(error):
+        traceback.clear_frames(link.__traceback__)
+        link.__traceback__ = None
 
 
 def summarise(error: BaseException) -> str:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from regroup.comm.notes import notes
 from regroup.core import messages as m
-from regroup.worker import probe, script
+from regroup.worker import probe, script, streams
 from regroup.worker.preload import Libraries
 
 _SITE = str(Path(__file__).with_name("site"))
@@ -26,8 +26,7 @@ def run(
     load: m.Load, command: list[str], worker: int, start: m.Start, libraries: Libraries
 ) -> None:
     os.environb.update(start.environment)
-    for fd, path in ((1, start.stdout), (2, start.stderr)):
-        redirect(fd, path)
+    streams.redirect(start)
     if start.cpus:
         os.sched_setaffinity(0, start.cpus)
     target, *rest = command
@@ -51,15 +50,8 @@ def run(
 
     libraries.watch(unfaithful)
     if start.stdout or start.stderr:
-        script.reopen_streams()
+        streams.reopen()
     script.run(load.mode, target, arguments)
-
-
-def redirect(fd: int, path: bytes) -> None:
-    if path:
-        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        os.dup2(file, fd)
-        os.close(file)
 
 
 def _cold_command(load: m.Load, target: str, arguments: list[str]) -> list[str]:

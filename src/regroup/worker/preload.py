@@ -173,7 +173,7 @@ def load(names: Sequence[str]) -> Libraries:
         loaded.append(_import("numpy", "numpy.random"))
     ours = (f"regroup.comm.{name}" for name in ("forks", "server", "terminate"))
     try:
-        loaded.append(_import("torch", *ours))
+        loaded.append(_import("torch", *ours, "regroup.worker.restart"))
     except Exception as error:
         raise Unloadable(
             f"torch cannot be imported by {sys.executable} ({_words(error)});"

@@ -2,27 +2,27 @@
 
 import _thread
 import contextlib
-import faulthandler
 import os
+import queue
 import select
 import signal
 import sys
 import threading
 import time
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import NamedTuple, NoReturn
 
 from regroup.comm import aborting, flag
 from regroup.comm.notes import notes
 from regroup.core import messages as m
 from regroup.core.errors import Aborted, InjectedFault
-from regroup.core.evidence import Raised, Testimony
-from regroup.core.scene import Scene
 from regroup.process import linux
 from regroup.process.channel import Channel, connect
 from regroup.process.signals import DUMP_STACKS
-from regroup.worker import errors, exits
+from regroup.worker import crashes, exits
 from regroup.worker.interrupt import Interrupter
-from regroup.worker.lookout import Lookout
+from regroup.worker.witness import Witness
 
 CONTACT = "REGROUP_CONTACT"
 _KNOCK_S = 0.01
@@ -58,41 +58,97 @@ class Contact(NamedTuple):
 
 class Probe:
     def __init__(self, contact: Contact, warm: bool) -> None:
+        global _probe
         self._pid = os.getpid()
         self._own = contact.pid == self._pid
+        self.quiet = self._own and contact.console  # The verdict will show its traceback.
+        self.interrupter = Interrupter()
         self._main = threading.get_ident()
         self._agent = Channel(connect(contact.address), m.ToProbe)
         self._sending = threading.RLock()
-        self._interrupter = Interrupter()
-        self._end = Testimony()
+        self._dumps = crashes.catch()
+        self._witness = Witness(self._own, self._main, self._dumps)
         self._aborted_at: float | None = None
-        self._unwinding_told = False
-        dumps = _catch_crashes()
-        self._lookout = Lookout(self._main, dumps)
-        self._transport_broke = self._complained = False
-        self._born = threading.Event()
+        self._unwinding_told = self._parked = self._dismissed = False
+        self._calls = 0
+        # For a restartable function's main thread, once the probe's own part of each is done.
+        self._orders: queue.SimpleQueue[m.Abort | m.Release | m.Resume | m.Dismiss]
+        self._orders = queue.SimpleQueue()
+        self._heard: m.Abort | None = None
+        born: queue.SimpleQueue[int] = queue.SimpleQueue()
         # Not a `threading.Thread`: the script's `threading.enumerate()` should not change.
-        _thread.start_new_thread(self._run, ())
-        self._born.wait()
-        attached = m.Attached(contact.worker, self._pid, self._own, warm, self._thread)
-        with self._sending:
-            self._agent.send(attached, [flag.page().fd, dumps])
+        _thread.start_new_thread(self._run, (born,))
+        attached = m.Attached(contact.worker, self._pid, self._own, warm, born.get())
+        self.send(attached, [flag.page().fd, self._dumps])
         notes.on_joining = self._joining
         notes.on_joined = lambda: self.send(m.Joined())
-        notes.on_abort = lambda: self.send(m.Testified(self._testify()))
+        notes.on_abort = lambda: None if self._parked else self.send(self._witness.testify())
         notes.supervised = True
         os.register_at_fork(after_in_child=lambda: setattr(notes, "supervised", False))
-        exits.watch(self._script_ended, quiet=self._own and contact.console)
+        exits.watch(self._script_ended, self.quiet)
+        _probe = self
 
-    def send(self, message: m.FromProbe) -> None:
+    def send(self, message: m.FromProbe, descriptors: Sequence[int] = ()) -> None:
         if os.getpid() == self._pid:  # A fork of the script's inherits the hooks.
             with self._sending:
-                self._agent.send(message)
+                self._agent.send(message, descriptors)
+
+    # On the main thread.
 
     def await_abort(self) -> NoReturn:
         while True:
             time.sleep(_KNOCK_S)
             flag.check()
+
+    @contextlib.contextmanager
+    def inside(self, abort_timeout_s: float, caller: FrameType) -> Iterator[None]:
+        """Around a restartable function, with all of its restarts."""
+        interrupter = self.interrupter
+        interrupter.base, interrupter.outer_error = caller, sys.exc_info()[1]
+        self._witness.restartable = True
+        self.send(m.Entered(self._calls, abort_timeout_s))
+        self._calls += 1
+        try:
+            yield
+            self._witness.restartable = self._witness.returned = False
+        finally:
+            self.send(m.Left())
+            interrupter.base = interrupter.outer_error = None
+            interrupter.off = False
+
+    def await_peers(self) -> bool:
+        """The function has returned. False if the attempt fails before it has on every rank."""
+        if flag.abort_flag().is_set() and flag.attempt_ended():
+            return False
+        self._witness.returned = True
+        self.send(self._witness.testify())
+        while not self._dismissed and not self._heard:
+            if isinstance(self._next_order(), m.Release):
+                return True
+        return not self._heard
+
+    def await_verdict(self, error: BaseException) -> bool:
+        """The function has raised. True if this process is to take part in the next attempt."""
+        self._witness.function_failed(error)
+        self.send(self._witness.testify())
+        while not self._dismissed and not self._heard:
+            self._next_order()
+        return not self._dismissed and self._heard is not None and self._heard.in_place
+
+    def park(self) -> m.Start | None:
+        """Wait for the next attempt. None if there will be none for this process."""
+        self._parked = True
+        self.send(m.Parked())
+        while not self._dismissed:
+            if isinstance(order := self._next_order(), m.Resume):
+                return order.start
+        return None
+
+    def _next_order(self) -> m.ToProbe:
+        order = self._orders.get()
+        if isinstance(order, m.Abort | m.Resume):
+            self._heard = order if isinstance(order, m.Abort) else None
+        return order
 
     def _joining(self) -> None:
         from regroup.comm import terminate, transfers
@@ -101,118 +157,92 @@ class Probe:
         terminate.before_gloo_terminates(self._last_words)
         self.send(m.Joining())
 
+    def _script_ended(self, error: BaseException | None, status: int | None) -> None:
+        self.interrupter.off = True
+        self._witness.script_ended(error, status)
+        # Peers may go on after a success, and need to know which collectives this rank was in.
+        self.send(self._witness.testify(deep=not status and notes.began_group))
+
+    # On a thread of Gloo's that is about to end the process.
+
     def _last_words(self) -> None:
-        """On the thread that is about to end the process. While it stays, the peers stay too."""
+        """While this thread stays, the peers stay in their collective, and can be asked."""
         time.sleep(_ARRIVALS_S)
-        self._transport_broke = True
-        self.send(m.Testified(self._testify(deep=True)))
+        self._witness.transport_broke = True
+        self.send(self._witness.testify(deep=True))
         deadline = time.monotonic() + _VERDICT_S
         while not flag.attempt_ended() and time.monotonic() < deadline:
             time.sleep(_KNOCK_S)
         if flag.attempt_ended():
             os._exit(128 + signal.SIGABRT)
 
-    def _script_ended(self, error: BaseException | None, status: int | None) -> None:
-        self._interrupter.off = True
-        now = time.monotonic()
-        raised = None if error is None else errors.describe(error, now)
-        self._end = Testimony(raised=raised, ended_at=now, status=status)
-        # Peers may go on after a success, and need to know which collectives this rank was in.
-        self.send(m.Testified(self._testify(deep=not status and notes.began_group)))
+    # On the probe's own thread.
 
-    def _testify(self, deep: bool = False) -> Testimony:
-        end = self._end
-        collectives = notes.collectives
-        if notes.began_group:
-            collectives += sys.modules["regroup.comm.groups"].count_collectives()
-        return Testimony(
-            own=self._own,
-            raised=end.raised if end.ended_at else self._in_flight(),
-            ended_at=end.ended_at,
-            status=end.status,
-            left_at=notes.left_at,
-            aborted=notes.aborted,
-            collectives=collectives,
-            waiting=end.ended_at is None and self._lookout.is_waiting(),
-            transport_broke=self._transport_broke,
-            scene=self._scene() if deep else None,
-        )
-
-    def _scene(self) -> Scene | None:
-        try:
-            return self._lookout.scene()
-        except Exception as error:
-            self._complain(error)
-            return None
-
-    def _glance(self) -> None:
-        try:
-            for news in self._lookout.glance():
-                self.send(news)
-        except Exception as error:
-            self._complain(error)
-
-    def _complain(self, error: Exception) -> None:
-        """A torch that we do not know may cost evidence, but never the probe or the rank."""
-        if not self._complained:
-            self._complained = True
-            words = errors.summarise(error)
-            print(f"regroup: cannot read what this rank waits in ({words})", file=sys.stderr)
-
-    def _in_flight(self) -> Raised | None:
-        found: Any = sys._current_exceptions().get(self._main)
-        error = found[1] if isinstance(found, tuple) else found  # A tuple before Python 3.12.
-        return None if error is None else errors.describe(error, time.monotonic())
-
-    def _run(self) -> None:
+    def _run(self, born: queue.SimpleQueue[int]) -> None:
         linux.set_name("regroup-probe")
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _UNBLOCKED)
-        self._thread = threading.get_native_id()
-        self._born.set()
+        born.put(threading.get_native_id())
         poll = select.poll()
         poll.register(self._agent, select.POLLIN)
         while True:
-            busy = self._interrupter.pending is not None or self._aborted_at is not None
-            if poll.poll(
-                1000 * (_KNOCK_S if busy else max(self._lookout.due - time.monotonic(), 0))
-            ):
+            busy = self.interrupter.pending is not None or self._aborted_at is not None
+            sleep_s = _KNOCK_S if busy else max(self._witness.lookout.due - time.monotonic(), 0)
+            if poll.poll(1000 * sleep_s):
                 taken = self._agent.take()
                 if taken is None:
                     return
-                self._obey(taken[0])
+                self._obey(*taken)
             elif busy:
                 self._insist()
             else:
-                self._glance()
+                for news in self._witness.glance():
+                    self.send(news)
 
-    def _obey(self, order: m.ToProbe) -> None:
+    def _obey(self, order: m.ToProbe, descriptors: list[int]) -> None:
         match order:
             case m.Ask():
                 if order.deep:
                     self.send(m.Answering())
-                self.send(m.Testified(self._testify(order.deep)))
+                self.send(self._witness.testify(order.deep))
             case m.Abort():
-                self._abort(order.reason)
+                self._abort(order)
             case m.Raise():
-                self._interrupter.request(InjectedFault("raised by --inject"))
+                self.interrupter.request(InjectedFault("raised by --inject"))
             case m.Hang():
-                self._interrupter.hang = True
-                self._interrupter.knock()
+                self.interrupter.hang = True
+                self.interrupter.knock()
+            case m.Resume():
+                self._begin_anew()
+            case m.Dismiss():
+                self._dismissed = True
+        if isinstance(order, m.Abort | m.Release | m.Resume | m.Dismiss):
+            self._orders.put(order)
 
-    def _abort(self, reason: str) -> None:
-        flag.raise_flag(reason, ends_attempt=True)
-        if callable(signal.getsignal(signal.SIGTERM)):
+    def _abort(self, order: m.Abort) -> None:
+        flag.raise_flag(order.reason, ends_attempt=True)
+        if order.in_place:
+            self.interrupter.request(Aborted(order.reason))
+        elif callable(signal.getsignal(signal.SIGTERM)):
             # The script has its own way to end. The signal is pending before it is freed.
-            self._interrupter.send(signal.SIGTERM)
+            self.interrupter.send(signal.SIGTERM)
             self._tell_unwinding()
         else:
             self._aborted_at = time.monotonic()
-            self._interrupter.request(Aborted(reason))
+            self.interrupter.request(Aborted(order.reason))
         aborting.free_waits()
 
+    def _begin_anew(self) -> None:
+        self.interrupter.pending, self.interrupter.hang = None, False
+        self._witness = Witness(self._own, self._main, self._dumps)
+        self._witness.restartable = True
+        notes.forget_attempt()
+        flag.begin_attempt()
+        self._parked = False
+
     def _insist(self) -> None:
-        interrupter = self._interrupter
+        interrupter = self.interrupter
         if interrupter.off:
+            # Just after a restart the function has not been called yet; it checks the flag itself.
             interrupter.pending = self._aborted_at = None
             return
         if self._aborted_at is not None and interrupter.answered:
@@ -228,23 +258,12 @@ class Probe:
             self.send(m.Unwinding())
 
 
-def _catch_crashes() -> int:
-    """Have a fatal signal write the Python stack to a file that the agent reads."""
-    dumps = os.memfd_create("regroup-stacks")
-    faulthandler.enable(dumps)
-    faulthandler.register(DUMP_STACKS, dumps)
-    enable = faulthandler.enable
+_probe: Probe | None = None
 
-    def keep_ours(file: Any = None, *args: Any, **kwargs: Any) -> None:
-        """torch's @record asks for stderr; the verdict puts the stack there, and in the report."""
-        enable(
-            dumps if file in (None, sys.stderr) and os.getpid() == pid else file, *args, **kwargs
-        )
 
-    pid = os.getpid()
-    faulthandler.enable = keep_ours
-    os.register_at_fork(after_in_child=faulthandler.disable)
-    return dumps
+def current() -> Probe | None:
+    """This process's, if it is a rank under `regroup run`."""
+    return _probe if notes.supervised else None
 
 
 def attach_cold() -> None:

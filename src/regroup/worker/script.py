@@ -21,18 +21,6 @@ def first_path(mode: str, target: str) -> list[str]:
     return [os.getcwd() if mode == "module" else os.path.dirname(os.path.realpath(target))]
 
 
-def reopen_streams() -> None:
-    """The old objects remember that they were a terminal or a pipe, and so cannot seek."""
-    for name in ("stdout", "stderr"):
-        old = getattr(sys, name)
-        raw = io.FileIO(old.fileno(), "wb", closefd=False)
-        raw.name = f"<{name}>"
-        new = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
-        new.mode = "w"  # type: ignore[misc]
-        setattr(sys, name, new)
-        setattr(sys, f"__{name}__", new)
-
-
 def run(mode: str, target: str, arguments: list[str]) -> None:
     # A new `__main__`: the template's is frozen, so nothing in it would ever be finalised.
     old, new = sys.modules["__main__"], ModuleType("__main__")

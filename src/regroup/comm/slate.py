@@ -1,0 +1,64 @@
+"""Making torch forget a failed attempt, in a process that goes on."""
+
+import contextlib
+import functools
+import gc
+import sys
+from typing import Any
+
+import torch
+
+from regroup.comm.threads import Call
+
+_TENSOR = "torch.distributed.tensor"
+# A DeviceMesh equals any other of its shape and finds its groups by name, so a cache that holds an
+# old one would hand it to the new attempt. Each entry: a module, and what to call in it.
+_CACHES = (
+    (
+        f"{_TENSOR}._api",
+        "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear",
+    ),
+    ("torch", "_C._clear_DTensor_sharding_propagator_cache"),
+    (f"{_TENSOR}._redistribute", "_gen_transform_infos.cache_clear"),
+    (f"{_TENSOR}._redistribute", "clear_redistribute_planner_cache"),
+    (f"{_TENSOR}._collective_utils", "MeshTopoInfo.build_from_mesh.cache_clear"),
+    ("torch.distributed.device_mesh", "_mesh_resources.mesh_stack.clear"),
+    ("torch.distributed._symmetric_memory", "_group_name_to_store.clear"),
+    ("torch.distributed._symmetric_memory", "_group_name_to_workspace_tensor.clear"),
+)
+
+
+def end_loaders() -> None:
+    """Kill the workers of the attempt's DataLoaders, which would wait 5 s for each busy one.
+
+    Iterators from before the restartable function are frozen, and so are not among these objects.
+    A persistent one may belong to a loader that lives on; else it ends when it is released.
+    """
+    kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    for found in gc.get_objects():
+        if type(found) is kind and not getattr(found, "_persistent_workers", True):
+            with contextlib.suppress(AttributeError, ValueError):  # It may be half built.
+                if found._worker_pids_set:  # Else torch's SIGCHLD handler raises for each.
+                    torch._C._remove_worker_pids(id(found))
+                    found._worker_pids_set = False
+            for worker in getattr(found, "_workers", ()):
+                worker.kill()
+
+
+def wipe(retired: list[Any]) -> None:
+    """`retired` holds the attempt's groups, so that their slow destructors can run aside."""
+    for module, path in _CACHES:
+        if module in sys.modules:
+            with contextlib.suppress(AttributeError):  # Not every torch has each of them.
+                functools.reduce(getattr, path.split("."), sys.modules[module])()  # type: ignore[operator]
+    if random := sys.modules.get(f"{_TENSOR}._random"):
+        random._rng_tracker = None
+    gc.collect()
+    Call(retired.clear)
+
+
+def check_device() -> None:
+    """Raises if an error has stuck to the CUDA context, which only a new process can mend."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.ones(1, device="cuda").add_(1).item()

@@ -1,0 +1,124 @@
+"""`@regroup.restartable`: calling a function again in the same process."""
+
+import contextlib
+import functools
+import gc
+import inspect
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch.distributed as dist
+
+from regroup.comm import block, flag, groups, nccl, slate, stores
+from regroup.comm.waiting import to_seconds
+from regroup.core import messages as m
+from regroup.core.errors import Aborted
+from regroup.worker import errors, probe, streams
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_running = threading.Lock()
+
+
+@overload
+def restartable(function: Callable[P, R], /) -> Callable[P, R]: ...
+@overload
+def restartable(*, abort_timeout: float = 5.0) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def restartable(function: Any = None, /, *, abort_timeout: float = 5.0) -> Any:
+    """When any rank fails, interrupt this function on all of them and call it again.
+
+    A rank that has not left the function `abort_timeout` seconds after the failure is killed and
+    forked anew. Outside `regroup run` the function runs once, with a teardown that cannot hang.
+    """
+    timeout_s = to_seconds(abort_timeout)
+    if timeout_s == 0:
+        raise ValueError("abort_timeout must be above 0, or no rank could answer in time")
+    if function is None:
+        return functools.partial(restartable, abort_timeout=timeout_s)
+    if not callable(function):
+        raise TypeError("restartable takes a function; give a timeout as abort_timeout=SECONDS")
+    lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(is_lazy(function) for is_lazy in lazy):
+        raise TypeError(
+            "a generator or coroutine cannot be restartable, since its body runs after the call;"
+            " decorate the plain function that drives it"
+        )
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError(
+                "call a restartable function from the main thread: no other can be interrupted"
+            )
+        if not _running.acquire(blocking=False):
+            raise RuntimeError(
+                "restartable functions cannot be nested; decorate the outer one only"
+            )
+        with contextlib.ExitStack() as stack:
+            stack.callback(_running.release)
+            if dist.is_initialized():
+                raise RuntimeError(
+                    "a restart ends every process group, so call init_process_group inside the"
+                    " restartable function, not before it"
+                )
+            supervisor = probe.current()
+            flag.renew()
+            stack.enter_context(nccl.abortable(None, None, supervised=supervisor is not None))
+            stack.push(block.finish)
+            if supervisor is None:
+                with stores.fresh_keys():
+                    return function(*args, **kwargs)
+            # A restart's collection then walks only what the attempts have made.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+            stack.enter_context(supervisor.inside(timeout_s, sys._getframe()))
+            return _keep_calling(supervisor, lambda: function(*args, **kwargs))
+
+    return call
+
+
+def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
+    while True:
+        try:
+            with stores.fresh_keys():
+                try:
+                    supervisor.interrupter.off = False
+                    flag.check()
+                    results = [function()]
+                finally:
+                    supervisor.interrupter.off = True
+            if supervisor.await_peers():
+                return results[0]
+            results.clear()
+            raise Aborted(flag.abort_flag().reason)
+        except (SystemExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            supervisor.interrupter.off = True
+            if not supervisor.await_verdict(error):
+                raise
+            if not supervisor.quiet and not errors.is_our_doing(error):
+                traceback.print_exception(error)
+            retired = groups.live()
+            if not groups.tear_down("the attempt was ended"):
+                raise
+            slate.end_loaders()
+            errors.release_frames(error)
+        start = _park(supervisor, retired)
+        os.environb.update(start.environment)
+        streams.redirect(start)
+        stores.count_anew()
+
+
+def _park(supervisor: probe.Probe, retired: list[Any]) -> m.Start:
+    slate.wipe(retired)
+    slate.check_device()
+    start = supervisor.park()
+    if start is None:
+        raise Aborted(flag.abort_flag().reason)
+    return start

@@ -1,0 +1,30 @@
+"""A rank's stdout and stderr."""
+
+import contextlib
+import io
+import os
+import sys
+
+from regroup.core import messages as m
+
+
+def redirect(start: m.Start) -> None:
+    for fd, stream, path in ((1, sys.stdout, start.stdout), (2, sys.stderr, start.stderr)):
+        if path:
+            with contextlib.suppress(Exception):
+                stream.flush()
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            os.dup2(file, fd)
+            os.close(file)
+
+
+def reopen() -> None:
+    """The template's objects remember that they were a terminal or a pipe, and so cannot seek."""
+    for name in ("stdout", "stderr"):
+        old = getattr(sys, name)
+        raw = io.FileIO(old.fileno(), "wb", closefd=False)
+        raw.name = f"<{name}>"
+        new = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
+        new.mode = "w"  # type: ignore[misc]
+        setattr(sys, name, new)
+        setattr(sys, f"__{name}__", new)

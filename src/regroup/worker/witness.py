@@ -1,0 +1,83 @@
+"""What a rank can say of itself."""
+
+import sys
+import time
+from typing import Any
+
+from regroup.comm.notes import notes
+from regroup.core import messages as m
+from regroup.core.evidence import Raised, Testimony
+from regroup.core.scene import Scene
+from regroup.worker import errors
+from regroup.worker.lookout import Lookout
+
+
+class Witness:
+    """One attempt's."""
+
+    def __init__(self, own: bool, main_thread: int, dumps: int) -> None:
+        self.lookout = Lookout(main_thread, dumps)
+        self.transport_broke = False
+        self.restartable = False
+        self.returned = False
+        self._own = own
+        self._main = main_thread
+        self._end: Testimony | None = None
+        self._complained = False
+
+    def script_ended(self, error: BaseException | None, status: int | None) -> None:
+        now = time.monotonic()
+        raised = None if error is None else errors.describe(error, now)
+        if self._end and self._end.raised and status:
+            raised = self._end.raised  # As the restartable function raised it, and at that time.
+        self._end = Testimony(self._own, raised, ended_at=now, status=status)
+
+    def function_failed(self, error: BaseException) -> None:
+        self._end = Testimony(raised=errors.describe(error, time.monotonic()), status=1)
+
+    def testify(self, deep: bool = False) -> m.Testified:
+        end = self._end or Testimony(self._own, self._in_flight())
+        collectives = notes.collectives
+        if notes.began_group:
+            collectives += sys.modules["regroup.comm.groups"].count_collectives()
+        testimony = Testimony(
+            own=end.own,
+            raised=end.raised,
+            ended_at=end.ended_at,
+            status=end.status,
+            left_at=notes.left_at,
+            aborted=notes.aborted,
+            collectives=collectives,
+            waiting=self._end is None and self.lookout.is_waiting(),
+            transport_broke=self.transport_broke,
+            scene=self._scene() if deep else None,
+            restartable=self.restartable,
+            returned=self.returned,
+        )
+        return m.Testified(testimony)
+
+    def glance(self) -> list[m.FromProbe]:
+        try:
+            return self.lookout.glance()
+        except Exception as error:
+            self._complain(error)
+            return []
+
+    def _scene(self) -> Scene | None:
+        try:
+            return self.lookout.scene()
+        except Exception as error:
+            self._complain(error)
+            return None
+
+    def _complain(self, error: Exception) -> None:
+        """A torch that we do not know may cost evidence, but never the probe or the rank."""
+        if not self._complained:
+            self._complained = True
+            words = errors.summarise(error)
+            print(f"regroup: cannot read what this rank waits in ({words})", file=sys.stderr)
+
+    def _in_flight(self) -> Raised | None:
+        found: Any = sys._current_exceptions().get(self._main)
+        error = found[1] if isinstance(found, tuple) else found  # A tuple before Python 3.12.
+        return None if error is None else errors.describe(error, time.monotonic())
