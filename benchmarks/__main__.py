@@ -5,11 +5,11 @@ import signal
 import sys
 from collections.abc import Callable
 
-from benchmarks import aborts, launcher, wait_loops
-from benchmarks.harness import BenchmarkError, Table, describe_machine
+from benchmarks import aborts, catalogue, hangs, in_process, launcher, wait_loops
+from benchmarks.harness import BenchmarkError, Listing, Table, describe_machine
 
 # A benchmark takes the number of samples to collect for each figure.
-BENCHMARKS: dict[str, Callable[[int], Table]] = {
+BENCHMARKS: dict[str, Callable[[int], Table | Listing]] = {
     "restart": launcher.restart,
     "launch": launcher.launch,
     "overhead": launcher.overhead,
@@ -18,7 +18,14 @@ BENCHMARKS: dict[str, Callable[[int], Table]] = {
     "collective": aborts.collective,
     "cycles": aborts.cycles,
     "wait-loops": wait_loops.wait_loops,
+    "catalogue": catalogue.catalogue,
+    "hang-times": hangs.hang_times,
+    "watching": hangs.watching,
+    "healthy": hangs.healthy,
+    "in-process": in_process.in_process,
+    "restarts": in_process.restarts,
 }
+ONLY_BY_NAME = ("healthy",)  # It takes a quarter of an hour.
 
 
 def main() -> int:
@@ -28,7 +35,8 @@ def main() -> int:
         epilog="The status is 1 if a benchmark could not run. A missed target shows in its table.",
     )
     known = ", ".join(BENCHMARKS)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{known} (default: all)")
+    default = f"all but {', '.join(ONLY_BY_NAME)}"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{known} (default: {default})")
     parser.add_argument(
         "--runs", type=int, default=3, metavar="N", help="samples for each figure (default: 3)"
     )
@@ -46,7 +54,7 @@ def main() -> int:
 
     print(f"{describe_machine()} Median (min-max) of {args.runs}.", flush=True)
     status = 0
-    for name in args.names or BENCHMARKS:
+    for name in args.names or [name for name in BENCHMARKS if name not in ONLY_BY_NAME]:
         try:
             print(f"\n{BENCHMARKS[name](args.runs).markdown()}", flush=True)
         except BenchmarkError as error:

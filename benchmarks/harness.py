@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -20,6 +20,9 @@ import psutil
 WORKLOADS = Path(__file__).parent / "workloads"
 STAMP_DEADLINE_S = 180
 STOP_GRACE_S = 10
+PROBE_NAME = "regroup-probe"
+REPORT = "report.json"
+MB = 1e6
 
 
 class BenchmarkError(Exception):
@@ -71,6 +74,18 @@ class Job:
             time.sleep(0.05)
         return json.loads(path.read_text())
 
+    def incident(self, attempt: int) -> dict[str, Any]:
+        """Wait until the report holds this attempt's incident, and return it within 10 ms."""
+        deadline = time.monotonic() + STAMP_DEADLINE_S
+        while True:
+            over = self.process.poll() is not None or time.monotonic() > deadline
+            for incident in self.result(REPORT)["incidents"]:
+                if incident["attempt"] == attempt:
+                    return incident
+            if over:
+                raise self.error(f"reported no incident in attempt {attempt}")
+            time.sleep(0.01)
+
     def first_step_at(self, attempt: int = 0) -> float:
         """When the slowest rank finished its first step of this attempt."""
         return max(self.stamp(f"first-step-{attempt}-{rank}") for rank in range(self.ranks))
@@ -82,8 +97,25 @@ class Job:
         except psutil.NoSuchProcess:
             return []
 
+    def probes(self) -> set[Path]:
+        """regroup's thread in each rank, as folders under /proc."""
+        threads = threads_of(self.processes())
+        probes = {each for each in threads if (each / "comm").read_text().strip() == PROBE_NAME}
+        if len(probes) < self.ranks:
+            raise self.error(f"has {len(probes)} threads named {PROBE_NAME} for {self.ranks} ranks")
+        return probes
+
+    def status(self, within_s: float = STAMP_DEADLINE_S) -> int | None:
+        """The launcher's exit status, or None if it is still running after this long."""
+        with suppress(psutil.TimeoutExpired):
+            self.process.wait(max(within_s, 0))
+        return self.process.poll()
+
+    def output(self) -> str:
+        return (self.folder / "output").read_text(errors="replace")
+
     def error(self, what: str) -> BenchmarkError:
-        lines = (self.folder / "output").read_text(errors="replace").splitlines()
+        lines = self.output().splitlines()
         return BenchmarkError("\n    ".join([f"{self.launcher.name} {what}", *lines[-30:]]))
 
     def end(self) -> None:
@@ -107,12 +139,15 @@ def running(
     *arguments: str,
     ranks: int,
     flags: Sequence[str] = (),
+    report: bool = False,
 ) -> Iterator[Job]:
     """Run a workload, whose first argument is the folder for its stamps, until the block ends."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
     environment = {**inherited, "GLOO_SOCKET_IFNAME": "lo", **launcher.environment}
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         command = [*launcher.command, f"--nproc-per-node={ranks}", *flags]
+        if report:
+            command.append(f"--report={Path(folder, REPORT)}")
         with Path(folder, "output").open("wb") as output:
             launched_at = time.monotonic()
             process = psutil.Popen(
@@ -130,6 +165,15 @@ def running(
             raise job.error(f"lost a process while it was measured: {error}") from None
         finally:
             job.end()
+
+
+def threads_of(processes: Iterable[psutil.Process]) -> set[Path]:
+    return {thread for each in processes for thread in Path(f"/proc/{each.pid}/task").iterdir()}
+
+
+def cpu_s(threads: Iterable[Path]) -> float:
+    # schedstat counts nanoseconds; stat counts ticks of 10 ms, too coarse for a share under 1%.
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
 @dataclass(frozen=True)
@@ -168,11 +212,11 @@ class Row:
     def cells(self) -> list[str]:
         return [
             self.label,
-            _spread(self.first, self.unit),
-            _spread(self.second, self.unit),
+            spread(self.first, self.unit),
+            spread(self.second, self.unit),
             _number(self.ratio),
             self.target.words,
-            "yes" if self.target.is_met(self) else "**no**",
+            met(self.target.is_met(self)),
         ]
 
 
@@ -185,15 +229,38 @@ class Table:
     def markdown(self) -> str:
         first, second = self.columns
         head = ["Figure", first, second, f"Ratio ({second} / {first})", "Target", "Met"]
-        lines = [head, ["---"] * len(head), *(row.cells() for row in self.rows)]
-        return "\n".join([f"### {self.title}", "", *(f"| {' | '.join(line)} |" for line in lines)])
+        return Listing(self.title, [row.cells() for row in self.rows], head).markdown()
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A table of ready-made cells, for figures that are not one pair of samples."""
+
+    title: str
+    rows: Sequence[Sequence[str]]
+    head: Sequence[str] = ("Figure", REGROUP.name, "Target", "Met")
+    notes: Sequence[str] = ()
+
+    def markdown(self) -> str:
+        lines = [self.head, ["---"] * len(self.head), *self.rows]
+        table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return "\n\n".join([f"### {self.title}", table, *self.notes])
+
+
+def bounded(label: str, unit: str, samples: Sequence[float], bound: float) -> list[str]:
+    """A listing's row for a figure whose median has to stay under a bound."""
+    return [label, spread(samples, unit), f"< {bound:g} {unit}", met(median(samples) < bound)]
+
+
+def met(is_met: bool) -> str:
+    return "yes" if is_met else "**no**"
 
 
 def _number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _spread(samples: Sequence[float], unit: str) -> str:
+def spread(samples: Sequence[float], unit: str) -> str:
     return f"{_number(median(samples))} {unit} ({_number(min(samples))}-{_number(max(samples))})"
 
 

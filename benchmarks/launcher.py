@@ -4,12 +4,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import psutil
 
 from benchmarks.harness import (
+    MB,
     REGROUP,
     TORCHRUN,
     BenchmarkError,
@@ -17,9 +17,11 @@ from benchmarks.harness import (
     Launcher,
     Row,
     Table,
+    cpu_s,
     ratio_at_least,
     ratio_at_most,
     running,
+    threads_of,
     under,
 )
 
@@ -29,8 +31,6 @@ MANY_RANKS = 40
 SETTLE_S = 2  # For work that follows a start, such as forking the next attempt's store.
 WINDOW_S = 5
 HELPER_NAMES = frozenset({"template", "keeper", "store", "standby"})
-PROBE_NAME = "regroup-probe"
-MB = 1e6
 
 Case = TypeVar("Case")
 Sample = TypeVar("Sample")
@@ -109,17 +109,11 @@ def _overhead(launcher: Launcher) -> Overhead:
     with running(launcher, WORKLOAD, ranks=RANKS) as job:
         job.first_step_at()
         time.sleep(SETTLE_S)
-        probes = {
-            thread
-            for thread in _threads(job.processes())
-            if (thread / "comm").read_text().strip() == PROBE_NAME
-        }
-        if launcher is REGROUP and len(probes) < RANKS:
-            raise job.error(f"has {len(probes)} threads named {PROBE_NAME} for {RANKS} ranks")
-        threads = probes | _threads(_own_processes(job))
-        cpu_before_s, started_at = _cpu_s(threads), time.monotonic()
+        probes = job.probes() if launcher is REGROUP else set()
+        threads = probes | threads_of(_own_processes(job))
+        cpu_before_s, started_at = cpu_s(threads), time.monotonic()
         time.sleep(WINDOW_S)
-        share = (_cpu_s(threads) - cpu_before_s) / (time.monotonic() - started_at)
+        share = (cpu_s(threads) - cpu_before_s) / (time.monotonic() - started_at)
         return Overhead(100 * share, job.process.memory_info().rss / MB, _pss_mb(job.processes()))
 
 
@@ -149,7 +143,7 @@ def _footprint(ranks: int) -> Footprint:
         own = _own_processes(job)
         if len(own) <= ranks:
             raise job.error(f"has only {len(own)} processes of its own for {ranks} ranks")
-        return Footprint(launch_s, _cpu_s(_threads(own)), _pss_mb(own))
+        return Footprint(launch_s, cpu_s(threads_of(own)), _pss_mb(own))
 
 
 def _in_turns(
@@ -171,15 +165,6 @@ def _own_processes(job: Job) -> list[psutil.Process]:
     """The agent and its helpers: everything but the workers. torchrun has only the agent."""
     helpers = [process for process in job.processes()[1:] if process.name() in HELPER_NAMES]
     return [job.process, *helpers]
-
-
-def _threads(processes: Iterable[psutil.Process]) -> set[Path]:
-    return {thread for each in processes for thread in Path(f"/proc/{each.pid}/task").iterdir()}
-
-
-def _cpu_s(threads: Iterable[Path]) -> float:
-    # schedstat counts nanoseconds; stat counts ticks of 10 ms, too coarse for a share under 1%.
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
 def _pss_mb(processes: Iterable[psutil.Process]) -> float:

@@ -1,0 +1,35 @@
+"""Install the peers that the benchmarks compare with, into a folder of their own."""
+
+import argparse
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+FOLDER = Path(__file__).resolve().parent.parent / ".venv" / "peers"
+NVRX_VERSION = "0.7.0"
+NVRX_IMPORTS = ("defusedxml", "httpx", "nvidia-ml-py", "packaging", "pyyaml")
+
+
+def are_installed() -> bool:
+    return (FOLDER / f"nvidia_resiliency_ext-{NVRX_VERSION}.dist-info").is_dir()
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__).parse_args()
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", f"--target={FOLDER}"]
+    # NVRx has wheels for few Pythons and only a recent glibc, but its in-process wrapper is
+    # pure Python. Without --no-deps it would bring a second torch.
+    foreign = ["--python-version=3.12", f"--platform=manylinux_2_39_{platform.machine()}"]
+    nvrx = [*foreign, "--no-deps", f"nvidia-resiliency-ext=={NVRX_VERSION}"]
+    for arguments in (NVRX_IMPORTS, nvrx):
+        if status := subprocess.run([*pip, *arguments]).returncode:
+            return status
+    print(f"nvidia-resiliency-ext {NVRX_VERSION} is in {FOLDER}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
