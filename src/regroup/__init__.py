@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from regroup.comm.block import process_group
     from regroup.comm.flag import AbortFlag, abort_flag
     from regroup.comm.waiting import raise_for, wait
-    from regroup.core.errors import Aborted, InjectedFault, WaitTimeout
+    from regroup.core.errors import Aborted, InjectedFault, StateError, WaitTimeout
+    from regroup.state.batches import Batches
+    from regroup.state.loop import State
     from regroup.worker.identity import attempt, on_rank_zero, run_id
     from regroup.worker.interrupt import uninterrupted
     from regroup.worker.restart import restartable
@@ -25,7 +27,10 @@ __version__ = "0.1.0"
 __all__ = [
     "AbortFlag",
     "Aborted",
+    "Batches",
     "InjectedFault",
+    "State",
+    "StateError",
     "WaitTimeout",
     "abort",
     "abort_flag",
@@ -43,7 +48,10 @@ __all__ = [
 _HOMES = {
     "AbortFlag": "comm.flag",
     "Aborted": "core.errors",
+    "Batches": "state.batches",
     "InjectedFault": "core.errors",
+    "State": "state.loop",
+    "StateError": "core.errors",
     "WaitTimeout": "core.errors",
     "abort": "comm.aborting",
     "abort_flag": "comm.flag",
@@ -66,7 +74,7 @@ def get_include() -> str:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'regroup' has no attribute {name!r}")
-    if name in ("process_group", "restartable"):
+    if name in ("process_group", "restartable", "State"):
         importlib.import_module("torch")  # In a warm worker, our own import of it is long done.
     value = globals()[name] = getattr(importlib.import_module(f"regroup.{_HOMES[name]}"), name)
     return value

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
@@ -409,8 +409,5 @@ def test_bad_input():
     inner = regroup.restartable(print)
     with pytest.raises(RuntimeError, match="nested"):
         regroup.restartable(inner)()
-    errors = []
-    thread = threading.Thread(target=lambda: errors.append(pytest.raises(RuntimeError, inner)))
-    thread.start()
-    thread.join()
-    assert errors[0].match("main thread")
+    with pytest.raises(RuntimeError, match="main thread"), ThreadPoolExecutor(1) as pool:
+        pool.submit(inner).result()

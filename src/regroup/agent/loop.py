@@ -14,12 +14,13 @@ from collections.abc import Iterator, Sequence
 from regroup.agent import stores
 from regroup.agent.output import Output
 from regroup.agent.queries import Queries
+from regroup.agent.snapshots import Snapshots
 from regroup.agent.switchboard import Switchboard
 from regroup.agent.template import Template
 from regroup.agent.workers import Workers
 from regroup.cluster.engine import MemoryEngine
 from regroup.cluster.link import Link
-from regroup.core import in_place, job, node
+from regroup.core import in_place, job, ledger, node
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
@@ -28,6 +29,7 @@ from regroup.process import channel, linux, tree
 from regroup.process.signals import SignalPipe
 
 _EXIT_S = 3.0  # For the template and standbys. A rank's unkillable process was waited for already.
+_LAST_WRITE_S = 1800.0
 _LOOK_S = 1.0  # The longest sleep while a deadline runs, so that a suspension can be told from it.
 
 
@@ -73,6 +75,7 @@ class Agent:
         self._stores = stores.Stores(
             spec, first_listener, self._template, board, lambda: post(n.StoreLost())
         )
+        self._snapshots = Snapshots(spec.nproc, self._template, board, self._tell_rank, output.say)
         if output.folders.temporary:
             self._template.order(m.RemoveAtEnd(os.fsencode(output.folders.root)))
         # Only now, so that workers inherit the user's limit.
@@ -85,12 +88,15 @@ class Agent:
             self._wait()
             self._events.append(n.Tick())
             while self._events and self._status is None:
-                self._node, actions = node.decide(self._node, self._events.popleft(), self._now())
+                event = self._events.popleft()
+                self._note_for_snapshots(event)
+                self._node, actions = node.decide(self._node, event, self._now())
                 for action in actions:
                     self._carry_out(action)
                 self._lead()
                 for decision in self._link.decisions():
                     self._obey(decision)
+        self._save_last_snapshot()
         return self._status
 
     def close(self) -> None:
@@ -113,6 +119,30 @@ class Agent:
             self._suspended_s += overslept_s
         for handle in ready:
             handle()
+
+    def _note_for_snapshots(self, event: n.Event) -> None:
+        if isinstance(event, p.StartAttempt):
+            self._snapshots.note(ledger.NewAttempt())
+        elif isinstance(event, n.FromWorker) and isinstance(event.message, m.AboutState | m.Died):
+            for number, rank in enumerate(self._node.ranks):
+                if rank.worker == event.worker and isinstance(event.message, m.AboutState):
+                    self._snapshots.hear(number, event.message)
+                elif rank.worker == event.worker:
+                    self._snapshots.note(ledger.Gone(number))
+
+    def _tell_rank(self, rank: int, message: m.ToProbe) -> None:
+        self._workers.tell_probes(self._node.ranks[rank].worker, message)
+
+    def _save_last_snapshot(self) -> None:
+        self._snapshots.note(ledger.Flush())
+        self._events.clear()
+        deadline = time.monotonic() + _LAST_WRITE_S
+        while self._snapshots.writing:
+            for handle in self._board.wait(_LOOK_S):
+                handle()
+            if n.Signalled(signal.SIGINT) in self._events or time.monotonic() > deadline:
+                self._output.say("gave up on the last checkpoint; the older ones are kept")
+                return
 
     def _lead(self) -> None:
         steps = [job.tick(self._job, self._now())]

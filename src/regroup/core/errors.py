@@ -21,3 +21,9 @@ class WaitTimeout(TimeoutError):
     """A wait ran out of time with no abort: a real hang."""
 
     __module__ = "regroup"
+
+
+class StateError(RuntimeError):
+    """State cannot be kept or restored. Nothing has been loaded in part."""
+
+    __module__ = "regroup"

@@ -1,5 +1,6 @@
 """What the processes of one node say to each other. Paths are bytes: they need not be UTF-8."""
 
+from regroup.core import ledger
 from regroup.core.evidence import Death, Testimony
 from regroup.core.record import Record
 from regroup.core.stragglers import Pace
@@ -27,6 +28,19 @@ class ForkStore(Record, frozen=True):
     """Carries the store's channel and its listening socket."""
 
 
+class ForkWriter(Record, frozen=True):
+    """Carries the writer's channel."""
+
+
+class WriteCheckpoint(Record, frozen=True):
+    """To the writer."""
+
+    step: int
+    slots: tuple[str, ...]
+    directory: bytes
+    keep: int
+
+
 class RemoveAtEnd(Record, frozen=True):
     """A temporary folder, to remove if the agent dies before it can."""
 
@@ -42,7 +56,7 @@ class LoadFailed(Record, frozen=True):
     status: int
 
 
-ToTemplate = Load | ForkWorker | ForkStore | RemoveAtEnd
+ToTemplate = Load | ForkWorker | ForkStore | ForkWriter | RemoveAtEnd
 FromTemplate = Loaded | LoadFailed
 
 # Agent and keeper.
@@ -177,6 +191,18 @@ class WentCold(Record, frozen=True):
     late: bool
 
 
+class AboutState(Record, frozen=True):
+    series: str  # Which State of the script.
+    message: ledger.Open | ledger.Vote | ledger.Close
+
+
+class Granted(Record, frozen=True):
+    series: str
+    grant: ledger.Grant = ledger.Grant(None, None)
+    slots: tuple[tuple[str, str], ...] = ()  # Paths, two for each rank.
+    refusal: str = ""
+
+
 class Ask(Record, frozen=True):
     """Send testimony; with `deep`, a scene in it."""
 
@@ -221,6 +247,7 @@ FromProbe = (
     | Left
     | Parked
     | Unwinding
+    | AboutState
     | WentCold
 )
-ToProbe = Ask | Abort | Resume | Release | Dismiss | Raise | Hang
+ToProbe = Ask | Granted | Abort | Resume | Release | Dismiss | Raise | Hang

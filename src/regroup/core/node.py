@@ -148,6 +148,8 @@ def _signalled(node: Node, signum: int, now: float) -> Step:
 
 def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
     worker, message = event.worker, event.message
+    if isinstance(message, m.AboutState):
+        return node, []  # The ledger's.
     if worker in node.standbys:
         if isinstance(message, m.Forked):
             return replace(node, pids={**node.pids, worker: message.pid}), []

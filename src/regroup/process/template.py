@@ -6,20 +6,24 @@ import signal
 import socket
 import traceback
 from collections.abc import Callable
+from typing import NamedTuple
 
 from regroup.core import messages as m
 from regroup.process import keeper, linux
 from regroup.process.channel import Channel, close_all
 
 
-def serve(
-    agent: Channel,
-    load: m.Load,
-    serve_store: Callable[[int, Channel], None],
-    prepare: Callable[[], None],
-) -> tuple[int, m.Start]:
+class Entries(NamedTuple):
+    """What the forks run."""
+
+    prepare_worker: Callable[[], None]
+    serve_store: Callable[[int, Channel], None]
+    serve_writer: Callable[[Channel], None]
+
+
+def serve(agent: Channel, load: m.Load, entries: Entries) -> tuple[int, m.Start]:
     """Fork on the agent's orders. Returns in workers alone: which one, and how it is to start."""
-    name = linux.get_name()
+    name, template = linux.get_name(), os.getpid()
     linux.set_name("template")
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps for us.
     linux.outlive_parent()
@@ -40,12 +44,20 @@ def serve(
         try:
             agent.close()
             signal.signal(signal.SIGCHLD, on_child)
-            channel = Channel(socket.socket(fileno=descriptors[0]), m.ToKeeper)
+            sock = socket.socket(fileno=descriptors[0])
             if isinstance(order, m.ForkWorker):
                 linux.set_name(name)
-                return order.worker, keeper.fork_worker(channel, load.unkillable_s, prepare)
-            linux.set_name("store")
-            serve_store(descriptors[1], channel)
+                channel = Channel(sock, m.ToKeeper)
+                return order.worker, keeper.fork_worker(
+                    channel, load.unkillable_s, entries.prepare_worker
+                )
+            if isinstance(order, m.ForkWriter):
+                linux.set_name("writer")
+                linux.die_with_parent(template)  # It does not look at its channel while it writes.
+                entries.serve_writer(Channel(sock, m.WriteCheckpoint))
+            else:
+                linux.set_name("store")
+                entries.serve_store(descriptors[1], Channel(sock, m.ToKeeper))
         except BaseException:
             traceback.print_exc()
         linux.exit_later()

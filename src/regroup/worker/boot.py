@@ -1,5 +1,6 @@
 """The template's program: import, fork on the agent's orders, and in each worker run the script."""
 
+import importlib
 import os
 import socket
 import sys
@@ -30,5 +31,11 @@ def main() -> None:
     libraries.hide()
     for messages in (m.ToKeeper, m.Start, m.ToProbe):
         decoder(messages)  # Built once here, instead of in every fork.
-    worker, start = template.serve(agent, load, libraries.serve_store, libraries.prepare)
+
+    def serve_writer(channel: Channel) -> None:
+        libraries.reveal_all()
+        importlib.import_module("regroup.state.writer").serve(channel)
+
+    entries = template.Entries(libraries.prepare, libraries.serve_store, serve_writer)
+    worker, start = template.serve(agent, load, entries)
     launch.run(load, command, worker, start, libraries)

@@ -124,6 +124,10 @@ class Libraries:
             self._environment |= library.written
             self._hidden = [other for other in self._hidden if other is not library]
 
+    def reveal_all(self) -> None:
+        if self._hidden:
+            self.reveal(self._hidden[-1])
+
     def _difference(self, library: Library) -> str:
         for variable in sorted(os.environ.keys() | self._environment.keys()):
             changed = os.environ.get(variable) != self._environment.get(variable)
@@ -173,7 +177,7 @@ def load(names: Sequence[str]) -> Libraries:
         loaded.append(_import("numpy", "numpy.random"))
     ours = (f"regroup.comm.{name}" for name in ("forks", "server", "terminate"))
     try:
-        loaded.append(_import("torch", *ours, "regroup.worker.restart"))
+        loaded.append(_import("torch", *ours, "regroup.worker.restart", "regroup.state.loop"))
     except Exception as error:
         raise Unloadable(
             f"torch cannot be imported by {sys.executable} ({_words(error)});"

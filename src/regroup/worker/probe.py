@@ -71,6 +71,7 @@ class Probe:
         self._aborted_at: float | None = None
         self._unwinding_told = self._parked = self._dismissed = False
         self._calls = 0
+        self._series: dict[str, queue.SimpleQueue[m.Granted]] = {}
         # For a restartable function's main thread, once the probe's own part of each is done.
         self._orders: queue.SimpleQueue[m.Abort | m.Release | m.Resume | m.Dismiss]
         self._orders = queue.SimpleQueue()
@@ -144,6 +145,15 @@ class Probe:
                 return order.start
         return None
 
+    def new_series(self) -> tuple[str, queue.SimpleQueue[m.Granted]]:
+        """A name for a State that is the same on every rank and attempt, and where its answers go."""
+        call = f"{self._calls}/"
+        name = call + str(sum(other.startswith(call) for other in self._series))
+        return name, self._series.setdefault(name, queue.SimpleQueue())
+
+    def is_current(self, answers: object) -> bool:
+        return any(answers is ours for ours in list(self._series.values()))
+
     def _next_order(self) -> m.ToProbe:
         order = self._orders.get()
         if isinstance(order, m.Abort | m.Resume):
@@ -211,6 +221,8 @@ class Probe:
             case m.Hang():
                 self.interrupter.hang = True
                 self.interrupter.knock()
+            case m.Granted() if order.series in self._series:
+                self._series[order.series].put(order)
             case m.Resume():
                 self._begin_anew()
             case m.Dismiss():
@@ -235,6 +247,7 @@ class Probe:
         self.interrupter.pending, self.interrupter.hang = None, False
         self._witness = Witness(self._own, self._main, self._dumps)
         self._witness.restartable = True
+        self._series = {}
         notes.forget_attempt()
         flag.begin_attempt()
         self._parked = False

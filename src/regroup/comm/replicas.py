@@ -1,0 +1,131 @@
+"""What State has to know of DDP, DTensor and StatefulDataLoader."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+class Shard(NamedTuple):
+    local: torch.Tensor
+    offsets: tuple[int, ...] | None  # In the whole tensor. None: it is no shard of the whole job.
+    first: bool  # Of the ranks that hold this same shard.
+
+
+def place() -> tuple[int, int] | None:
+    """This rank and the world's size."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+
+
+def unwrap(module: torch.nn.Module) -> tuple[torch.nn.Module, DistributedDataParallel | None]:
+    """The module under torch.compile and DDP, whose names a checkpoint should have."""
+    wrapper = None
+    while True:
+        if isinstance(module, DistributedDataParallel):
+            wrapper, module = module, module.module
+        elif type(module).__name__ == "OptimizedModule":
+            module = module.get_submodule("_orig_mod")
+        else:
+            return module, wrapper
+
+
+def replicated(wrapper: DistributedDataParallel) -> list[torch.nn.Parameter]:
+    """The parameters that are sure to be equal on every rank. A hook may let them drift apart."""
+    if wrapper._comm_hooks or wrapper.process_group.size() != dist.get_world_size():
+        return []
+    ignored = wrapper.parameters_to_ignore
+    return [
+        p
+        for name, p in wrapper.module.named_parameters()
+        if name not in ignored and not is_sharded(p)
+    ]
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    local: torch.Tensor = tensor._local_tensor
+    return local
+
+
+def shard_of(tensor: Any) -> Shard:
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if mesh.size() != dist.get_world_size() or any(p.is_partial() for p in placements):
+        return Shard(tensor._local_tensor, None, True)
+    offsets = tuple(tensor.__create_chunk_list__()[0].offsets)
+    pairs = zip(placements, mesh.get_coordinate(), strict=True)
+    return Shard(tensor._local_tensor, offsets, not any(p.is_replicate() and at for p, at in pairs))
+
+
+class GradientOrder:
+    """DDP regroups its buckets by the order of its first backward, and on more than two ranks the
+    buckets decide how sums are rounded. A new wrapper is given that order before it trains.
+    """
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self._wrapper = wrapper
+        self._parameters = [p for p in wrapper.module.parameters() if p.requires_grad]
+        self._order: dict[int, None] = {}
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(self._noting(index))
+            for index, parameter in enumerate(self._parameters)
+            if not is_sharded(parameter)
+        ]
+
+    def state_dict(self) -> list[int]:
+        if self._order:
+            self._stop_noting()
+        return list(self._order)
+
+    def load_state_dict(self, order: Sequence[int]) -> None:
+        if not order:
+            return
+        self._stop_noting()
+        self._order = dict.fromkeys(order)
+        wrapper = self._wrapper
+        special = wrapper.find_unused_parameters or wrapper.static_graph or wrapper._comm_hooks
+        whole = sorted(order) == list(range(len(self._parameters)))
+        if special or not whole or wrapper._has_rebuilt_buckets or wrapper.process_group.size() < 3:
+            return
+        gradients = [parameter.grad for parameter in self._parameters]
+        with torch.enable_grad():  # A backward of zeros. Autograd runs the latest term first.
+            wrapper.reducer.prepare_for_forward()
+            terms = [
+                self._parameters[index].flatten()[:0].sum().float() for index in reversed(order)
+            ]
+            wrapper.reducer.prepare_for_backward([])
+            torch.stack(terms).sum().backward()
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient
+
+    def _noting(self, index: int) -> Any:
+        order = self._order
+        return lambda _: order.setdefault(index)
+
+    def _stop_noting(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+
+def load_stateful_loader(loader: Any, state: Any) -> None:
+    """Have its iterator made now, so that the seed it draws is undone with the other generators.
+
+    An iterator that the script has already taken becomes the restored one.
+    """
+    taken = None if loader._initial_iter_for_state_dict else loader._iterator
+    loader.load_state_dict(state)
+    loader.state_dict()
+    if taken is not None:
+        made = loader._iterator
+        taken.__dict__, made.__dict__ = made.__dict__, taken.__dict__
+        loader._iterator, loader._initial_iter_for_state_dict = taken, False
+
+
+def is_stateful_loader(part: object) -> bool:
+    return hasattr(part, "_initial_iter_for_state_dict")

@@ -1,0 +1,63 @@
+"""What one rank's share of a snapshot holds, in memory or on disk."""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+
+Shape = tuple[int, ...]
+
+
+class TensorInfo(msgspec.Struct, frozen=True):
+    key: str
+    dtype: str
+    shape: Shape  # Of the whole tensor, however it is sharded.
+    shared: bool  # One tensor for the job, whose pieces may lie with any rank; else this rank's.
+    same_as: str = ""  # A tied weight has no pieces of its own.
+
+
+class Piece(msgspec.Struct, frozen=True):
+    """A box cut out of a tensor, and where its bytes are."""
+
+    key: str
+    offsets: Shape
+    shape: Shape
+    start: int = 0
+    length: int = 0
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    step: int
+    parts: dict[str, bytes]  # Each part's state, encoded, with its tensors as numbers in `tensors`.
+    tensors: tuple[TensorInfo, ...]
+    pieces: tuple[Piece, ...]
+
+
+def share_out(tensors: Sequence[tuple[Shape, int]], rank: int, ranks: int) -> list[range]:
+    """Which rows of each replicated tensor, given as shape and bytes, this rank copies.
+
+    The bytes are laid end to end and cut into equal stretches; a row goes where it begins.
+    """
+    total, begin, rows = sum(size for _, size in tensors), 0, []
+    low, high = total * rank // ranks, total * (rank + 1) // ranks
+    for shape, size in tensors:
+        count = shape[0] if shape else 1
+        row = size // count if size else 1
+        first, last = (min(max(math.ceil((edge - begin) / row), 0), count) for edge in (low, high))
+        rows.append(range(first, last) if size else range(0))
+        begin += size
+    return rows
+
+
+def overlap(
+    piece: Piece, offsets: Shape, shape: Shape
+) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+    """The part that a piece and a box have in common, as slices of the one and of the other."""
+    of_piece, of_box = [], []
+    for at, size, box_at, box_size in zip(piece.offsets, piece.shape, offsets, shape, strict=True):
+        low, high = max(at, box_at), min(at + size, box_at + box_size)
+        if low >= high:
+            return None
+        of_piece.append(slice(low - at, high - at))
+        of_box.append(slice(low - box_at, high - box_at))
+    return tuple(of_piece), tuple(of_box)

@@ -1,0 +1,54 @@
+"""Snapshot memory: a memfd of the agent's, which has no name in any file system to be left behind.
+
+It begins with the place of its manifest, so that it can be read when its rank is dead.
+"""
+
+import errno
+import mmap
+import os
+import struct
+
+import msgspec
+import psutil
+
+from regroup.core.manifest import Manifest
+
+HEAD = 64
+_PLACE = struct.Struct("=QQ")
+_POPULATE = mmap.MAP_SHARED | mmap.MAP_POPULATE
+
+
+def path_of(fd: int) -> str:
+    """How the same user's other processes open one of our descriptors."""
+    return f"/proc/{os.getpid()}/fd/{fd}"
+
+
+def reserve(path: str, size: int) -> mmap.mmap:
+    """Map it for writing, with every page there already. What it holds is kept."""
+    fd = os.open(path, os.O_RDWR | os.O_CLOEXEC)
+    try:
+        more = size - os.fstat(fd).st_size
+        if more > 0:
+            if more > psutil.virtual_memory().available:
+                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+            os.posix_fallocate(fd, 0, size)  # An error here, instead of SIGBUS at a later write.
+        memory = mmap.mmap(fd, 0, _POPULATE)
+    finally:
+        os.close(fd)
+    memory.madvise(mmap.MADV_DONTFORK)
+    return memory
+
+
+def view(path: str) -> mmap.mmap:
+    with open(path, "r+b") as file:
+        return mmap.mmap(file.fileno(), 0, _POPULATE)
+
+
+def put_manifest(memory: mmap.mmap | bytearray, start: int, encoded: bytes) -> None:
+    memory[start : start + len(encoded)] = encoded
+    memory[: _PLACE.size] = _PLACE.pack(start, len(encoded))
+
+
+def get_manifest(memory: mmap.mmap | bytearray) -> Manifest:
+    start, length = _PLACE.unpack_from(memory)
+    return msgspec.msgpack.decode(memory[start : start + length], type=Manifest)

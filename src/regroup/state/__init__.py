@@ -1,0 +1,1 @@
+"""`regroup.State`: tensors to and from snapshot memory, and from there to disk."""

@@ -1,0 +1,85 @@
+"""`regroup.Batches`: an ordinary DataLoader that can go on at the same sample."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+
+class Batches:
+    """A loader's batches, epoch after epoch without end. Give it to State, and call `next` on it.
+
+    It sets the sampler's epoch. After a restore it skips indices, and loads nothing twice.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+            raise TypeError(
+                "Batches takes a DataLoader that batches an indexed dataset; for any other, give"
+                " State a StatefulDataLoader from torchdata"
+            )
+        self.epoch = 0
+        self._taken = 0  # In this epoch.
+        self._seed = int(torch.randint(2**62, ()))
+        self._samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+        self._indices = _Indices(loader.batch_sampler)
+        self._loader = copy.copy(loader)
+        vars(self._loader).update(batch_sampler=self._indices, _iterator=None)
+        self._batches: Iterator[Any] | None = None
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Any:
+        while True:
+            if self._batches is None:
+                self._batches = self._begin_epoch()
+            for batch in self._batches:
+                self._taken += 1
+                return batch
+            if not self._taken:
+                raise ValueError("the loader gives no batch: its dataset is smaller than one")
+            self.epoch, self._taken, self._batches = self.epoch + 1, 0, None
+
+    def state_dict(self) -> dict[str, int]:
+        taken = self._taken * self._stride()
+        return {"epoch": self.epoch, "samples": taken, "seed": self._seed}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.epoch, self._seed = state["epoch"], state["seed"]
+        self._taken, self._batches = state["samples"] // self._stride(), None
+
+    def _stride(self) -> int:
+        """The samples that one step takes on all ranks, so that the place holds if those change."""
+        replicas = max(getattr(sampler, "num_replicas", 1) for sampler in self._samplers)
+        return int(replicas * (self._loader.batch_size or 1))
+
+    def _begin_epoch(self) -> Iterator[Any]:
+        for sampler in self._samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(self.epoch)  # type: ignore[union-attr]
+        # A loader draws seeds as it starts. A resumed one must draw the same, and none of the model's.
+        with torch.random.fork_rng(devices=[]):
+            for generator in filter(None, (torch.default_generator, self._loader.generator)):
+                generator.manual_seed(self._seed + self.epoch)
+            self._indices.begin(self._taken)
+            return iter(self._loader)
+
+
+class _Indices:
+    """The rest of one epoch's batches of indices."""
+
+    def __init__(self, batch_sampler: Iterable[Any]) -> None:
+        self._batch_sampler = batch_sampler
+        self._rest: Iterator[Any] = iter(())
+
+    def begin(self, skip: int) -> None:
+        rest = itertools.islice(self._batch_sampler, skip, None)
+        # Taking one now makes a sampler that shuffles lazily draw its seed now.
+        self._rest = itertools.chain(list(itertools.islice(rest, 1)), rest)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._rest

@@ -1,0 +1,160 @@
+"""From the parts to this rank's share of a snapshot."""
+
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import torch
+
+from regroup.comm import replicas
+from regroup.core.errors import StateError
+from regroup.core.manifest import Manifest, Piece, TensorInfo, share_out
+from regroup.process import memory
+from regroup.state import tree
+from regroup.state.parts import Module, Part
+
+Buffer = mmap.mmap | bytearray
+
+_ALIGN = 64
+_ROOM = 1 << 16  # So that a manifest that grows a little needs no new mapping.
+
+
+def tensor_in(buffer: Buffer, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
+    if not piece.length:
+        return torch.empty(piece.shape, dtype=dtype)
+    count = math.prod(piece.shape)
+    return torch.frombuffer(buffer, dtype=dtype, count=count, offset=piece.start).view(piece.shape)
+
+
+class Layout:
+    """Where each tensor goes. It is worked out again only when the tensors change their form."""
+
+    def __init__(
+        self,
+        found: Sequence[tuple[torch.Tensor, tree.Path]],
+        equal: set[int],
+        rank: int,
+        ranks: int,
+    ) -> None:
+        self.infos: list[TensorInfo] = []
+        self.pieces: list[Piece] = []
+        self.sources: list[tuple[int, bool, slice | None]] = []  # Its number, sharded, its rows.
+        self.size = memory.HEAD
+        first_keys: dict[int, str] = {}
+        keys, copies = set(), []
+        for number, (tensor, path) in enumerate(found):
+            key = tree.key_of(path)
+            key = f"{key}#{number}" if key in keys else key
+            keys.add(key)
+            if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+                raise StateError(f"{key} cannot be kept: it is a sparse, quantized or meta tensor")
+            shard = replicas.shard_of(tensor) if replicas.is_sharded(tensor) else None
+            shared = id(tensor) in equal if shard is None else shard.offsets is not None
+            shape = tuple((shard.local if shard and not shared else tensor).shape)
+            same_as = first_keys.setdefault(id(tensor), key)
+            dtype = tree.name_of(tensor.dtype)
+            self.infos.append(
+                TensorInfo(key, dtype, shape, shared, "" if same_as == key else same_as)
+            )
+            if same_as != key:
+                continue
+            if shard is None and shared:
+                copies.append(number)
+            elif shard is None or shard.first:
+                local = shard.local if shard else tensor
+                self._add(
+                    number,
+                    local,
+                    (shard and shard.offsets) or (0,) * local.dim(),
+                    None,
+                    bool(shard),
+                )
+        copies.sort(key=lambda number: self.infos[number].key)
+        sizes = [(self.infos[number].shape, found[number][0].nbytes) for number in copies]
+        for number, rows in zip(copies, share_out(sizes, rank, ranks), strict=True):
+            tensor = found[number][0]
+            if rows:
+                cut = slice(rows.start, rows.stop) if tensor.dim() else None
+                offsets = (rows.start, *[0] * (tensor.dim() - 1))[: tensor.dim()]
+                self._add(number, tensor if cut is None else tensor[cut], offsets, cut, False)
+
+    def _add(
+        self,
+        number: int,
+        data: torch.Tensor,
+        offsets: tuple[int, ...],
+        cut: slice | None,
+        shard: bool,
+    ) -> None:
+        if data.numel():
+            self.pieces.append(
+                Piece(self.infos[number].key, offsets, tuple(data.shape), self.size, data.nbytes)
+            )
+            self.sources.append((number, shard, cut))
+            self.size += -(-data.nbytes // _ALIGN) * _ALIGN
+
+
+class Capture:
+    def __init__(self, parts: Sequence[Part], rank: int, ranks: int) -> None:
+        self._parts = parts
+        self._place = rank, ranks
+        wrappers = (part.wrapper for part in parts if isinstance(part, Module) and part.wrapper)
+        self._replicated = {id(p) for wrapper in wrappers for p in replicas.replicated(wrapper)}
+        self._form: object = None
+        self._layout: Layout
+        self._views: dict[int, tuple[Buffer, list[torch.Tensor]]] = {}
+        self._stream: Any = None
+
+    def survey(self, step: int) -> tuple[bytes, list[torch.Tensor]]:
+        """The manifest, and what is to be copied. StateError for what cannot be kept."""
+        found: list[tuple[torch.Tensor, tree.Path]] = []
+
+        def number(tensor: torch.Tensor, path: tree.Path) -> int:
+            found.append((tensor, path))
+            return len(found) - 1
+
+        states = [part.state() for part in self._parts]
+        pairs = list(zip(self._parts, states, strict=True))
+        encoded = {part.name: tree.encode(state, (part.name,), number) for part, state in pairs}
+        distinct = len({id(tensor) for tensor, _ in found})
+        form = distinct, [(path, tensor.shape, tensor.dtype) for tensor, path in found]
+        if form != self._form:
+            equal = {
+                id(t) for part, state in pairs for t in part.replicated(state, self._replicated)
+            }
+            self._layout, self._form, self._views = Layout(found, equal, *self._place), form, {}
+        layout, sources = self._layout, []
+        for index, sharded, cut in layout.sources:
+            tensor = replicas.local_of(found[index][0]) if sharded else found[index][0]
+            sources.append(tensor if cut is None else tensor.detach()[cut])
+        manifest = Manifest(step, encoded, tuple(layout.infos), tuple(layout.pieces))
+        return msgspec.msgpack.encode(manifest), sources
+
+    def take(self, step: int, buffer_for: Callable[[int, int], Buffer]) -> None:
+        """`buffer_for(needed, wanted)` gives memory of at least the first size."""
+        manifest, sources = self.survey(step)
+        layout = self._layout
+        needed = layout.size + len(manifest)
+        buffer = buffer_for(needed, needed + len(manifest) + _ROOM)
+        if id(buffer) not in self._views:
+            pairs = zip(layout.pieces, sources, strict=True)
+            self._views = dict(list(self._views.items())[-1:])
+            self._views[id(buffer)] = buffer, [tensor_in(buffer, p, s.dtype) for p, s in pairs]
+        with torch.no_grad():
+            self._copy(self._views[id(buffer)][1], sources)
+        memory.put_manifest(buffer, layout.size, manifest)
+
+    def _copy(self, views: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        if not torch.cuda.is_initialized():
+            for view, source in zip(views, sources, strict=True):
+                view.copy_(source)
+            return
+        # After the step's own work, and so after any collective of it that an abort has cut short.
+        self._stream = self._stream or torch.cuda.Stream()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for view, source in zip(views, sources, strict=True):
+                view.copy_(source, non_blocking=True)
+        self._stream.synchronize()

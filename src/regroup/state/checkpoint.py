@@ -1,0 +1,244 @@
+"""Checkpoints on disk: torch.distributed.checkpoint's files, and an index of our own beside them.
+
+docs/state.md describes the format. Reading uses only our index, since torch's is a pickle.
+"""
+
+import contextlib
+import io
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from regroup.core.errors import StateError
+from regroup.core.manifest import Manifest, Piece
+from regroup.process import memory
+from regroup.state import tree
+from regroup.state.capture import Buffer, tensor_in
+from regroup.state.restore import Snapshot
+
+FORMAT = 1
+INDEX = "regroup.json"
+_STEP = re.compile(r"step-([0-9]{1,18})")
+_DRAFT = re.compile(r"\.(draft|old)-step-[0-9]+(-\w+)?")
+_OURS = re.compile(
+    r"regroup\.json|\.metadata|\.committing|(__\d+_0|values)\.distcp|rank-\d+\.json(\.tmp)?"
+)
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+class _Index(_Format):
+    step: int
+    world_size: int
+    crc32: dict[str, int]  # Of every other file.
+
+
+class _Share(msgspec.Struct):
+    manifest: Manifest
+    crc32: int  # Of its tensors' file.
+
+
+class Damaged(Exception):
+    pass
+
+
+def draft_of(directory: Path, step: int, token: str) -> Path:
+    return directory / f".draft-step-{step}-{token}"
+
+
+def write_share(draft: Path, rank: int, buffer: Buffer) -> None:
+    """One rank's share. Its manifest appears last, as the sign that it is complete."""
+    manifest = memory.get_manifest(buffer)
+    dtypes = {info.key: tree.dtype_named(info.dtype) for info in manifest.tensors}
+    draft.mkdir(exist_ok=True)
+    pieces, crc = [], 0
+    with _synced(draft / f"__{rank}_0.distcp") as file:
+        for piece in manifest.pieces:
+            blob = _serialise(tensor_in(buffer, piece, dtypes[piece.key]))
+            pieces.append(replace(piece, start=file.tell(), length=len(blob)))
+            crc = zlib.crc32(blob, crc)
+            file.write(blob)
+    with _synced(draft / f"rank-{rank}.json.tmp") as file:
+        file.write(msgspec.json.encode(_Share(replace(manifest, pieces=tuple(pieces)), crc)))
+    (draft / f"rank-{rank}.json.tmp").rename(draft / f"rank-{rank}.json")
+
+
+def commit_if_complete(draft: Path, ranks: int, keep: int) -> None:
+    """Whoever first finds every share there makes the draft a checkpoint."""
+    names = [f"rank-{rank}.json" for rank in range(ranks)]
+    try:
+        if not all((draft / name).exists() for name in names):
+            return
+        (draft / ".committing").touch(exist_ok=False)
+    except (FileExistsError, FileNotFoundError):
+        return
+    shares = [msgspec.json.decode((draft / name).read_bytes(), type=_Share) for name in names]
+    _write_torchs_index(draft, [share.manifest for share in shares])
+    crc32 = {name: _crc32(draft / name) for name in (*names, ".metadata", "values.distcp")}
+    crc32 |= {f"__{rank}_0.distcp": share.crc32 for rank, share in enumerate(shares)}
+    step = shares[0].manifest.step
+    with _synced(draft / INDEX) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(_Index(FORMAT, step, ranks, crc32))))
+    _sync_folder(draft)
+    directory = draft.parent
+    final = directory / f"step-{step:08}"
+    if os.path.lexists(final):  # One that was found damaged, or a stranger's.
+        final.rename(final.with_name(f"{final.name}.replaced-{os.urandom(4).hex()}"))
+    draft.rename(final)
+    (final / ".committing").unlink()
+    _sync_folder(directory)
+    older = [path for at, path in _listed(directory) if at < step and (path / INDEX).exists()]
+    for path in older[keep - 1 :]:
+        discard(path.rename(directory / f".old-{path.name}"), back_to=path)
+
+
+def discard(folder: Path, back_to: Path | None = None) -> None:
+    """Remove our own files only. If others remain, so does their folder."""
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            if _OURS.fullmatch(path.name):
+                path.unlink()
+        if any(folder.iterdir()) and back_to:
+            folder.rename(back_to)
+        else:
+            folder.rmdir()
+
+
+def discard_drafts(directory: Path) -> None:
+    """What a writer that died has left. Only the holder of the directory's lock may call this."""
+    for path in directory.iterdir():
+        if _DRAFT.fullmatch(path.name):
+            discard(path)
+
+
+def newest(directory: Path, say: Callable[[str], None]) -> tuple[Path, Snapshot] | None:
+    """The newest checkpoint that is whole. None if there is none at all."""
+    problems = []
+    for step, folder in _listed(directory):
+        if not any(
+            _OURS.fullmatch(name) and name != ".metadata" and "distcp" not in name
+            for name in os.listdir(folder)
+        ):
+            continue  # Not one of ours.
+        try:
+            snapshot = _open(folder, step)
+        except (Damaged, OSError, msgspec.DecodeError, RecursionError) as error:
+            problems.append(f"{folder} is damaged ({error})")
+            continue
+        for problem in problems:
+            say(f"{problem}; going back to {folder.name}")
+        return folder, snapshot
+    if problems:
+        raise StateError(f"{problems[0]}, and no older one is whole; move it away to start afresh")
+    return None
+
+
+def _listed(directory: Path) -> list[tuple[int, Path]]:
+    """Newest first."""
+    folders = (path for path in directory.iterdir() if path.is_dir()) if directory.is_dir() else ()
+    steps = [(int(found[1]), path) for path in folders if (found := _STEP.fullmatch(path.name))]
+    return sorted(steps, reverse=True)
+
+
+def _open(folder: Path, step: int) -> Snapshot:
+    raw = (folder / INDEX).read_bytes()
+    version = msgspec.json.decode(raw, type=_Format).format
+    if version > FORMAT:
+        raise StateError(
+            f"{folder} has format {version}, and this regroup reads up to {FORMAT}; upgrade regroup"
+        )
+    index = msgspec.json.decode(raw, type=_Index)
+    fits = len(index.crc32) == 2 * index.world_size + 2 > 2
+    if (index.format, index.step) != (FORMAT, step) or not fits:
+        raise Damaged(f"{INDEX} does not fit its folder")
+    for name, crc in index.crc32.items():
+        if not _OURS.fullmatch(name) or _crc32(folder / name) != crc:
+            raise Damaged(f"{name} is cut short or changed")
+    manifests = [
+        msgspec.json.decode((folder / f"rank-{rank}.json").read_bytes(), type=_Share).manifest
+        for rank in range(index.world_size)
+    ]
+
+    def read(rank: int, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
+        with (folder / f"__{rank}_0.distcp").open("rb") as file:
+            file.seek(piece.start)
+            blob = io.BytesIO(file.read(piece.length))
+        with contextlib.suppress(Exception):
+            tensor = torch.load(blob, map_location="cpu", weights_only=True)
+            if isinstance(tensor, torch.Tensor) and tensor.shape == piece.shape:
+                return tensor
+        raise StateError(f"where {piece.key} should be there is no tensor; it was tampered with")
+
+    return Snapshot(manifests, read)
+
+
+def _write_torchs_index(draft: Path, manifests: list[Manifest]) -> None:
+    """Rank 0's state, with the job's tensors whole, goes by its own names; the rest under `ranks`."""
+    from regroup.comm import dcp  # Slow to import, and of no use to a job that only reads.
+
+    pieces: dict[tuple[str, int | None], list[tuple[str, Piece]]] = {}
+    for rank, manifest in enumerate(manifests):
+        shared = {info.key for info in manifest.tensors if info.shared}
+        for piece in manifest.pieces:
+            owner = None if piece.key in shared else rank
+            pieces.setdefault((piece.key, owner), []).append((f"__{rank}_0.distcp", piece))
+    entries, stand_ins = {}, {}
+    for rank, manifest in enumerate(manifests):
+        for number, info in enumerate(manifest.tensors):
+            like = torch.empty(info.shape, dtype=tree.dtype_named(info.dtype), device="meta")
+            found = pieces.get((info.same_as or info.key, None if info.shared else rank), [])
+            if rank == 0:
+                stand_ins[number] = like
+            if rank == 0 or not info.shared:
+                entries[f"ranks.{rank}.{info.key}" if rank else info.key] = dcp.Stored(like, found)
+    state = {
+        name: tree.decode(raw, stand_ins.__getitem__) for name, raw in manifests[0].parts.items()
+    }
+    leaves, paths = dcp.flatten({name: part for name, part in state.items() if name[0] != "_"})
+    with _synced(draft / "values.distcp") as file:
+        for key in [key for key in leaves if key not in entries]:
+            blob = _serialise(leaves[key])
+            piece = Piece(key, (), (), file.tell(), len(blob))
+            entries[key] = dcp.Stored(None, [("values.distcp", piece)])
+            file.write(blob)
+    with _synced(draft / ".metadata") as file:
+        file.write(dcp.index(entries, {key: paths.get(key, (key,)) for key in entries}))
+
+
+def _serialise(value: Any) -> memoryview:
+    blob = io.BytesIO()
+    torch.save(value, blob)
+    return blob.getbuffer()
+
+
+def _crc32(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+@contextlib.contextmanager
+def _synced(path: Path) -> Iterator[BinaryIO]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync_folder(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

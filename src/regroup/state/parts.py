@@ -1,0 +1,213 @@
+"""The things that State keeps, each behind the same few methods."""
+
+import array
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from regroup.comm import replicas
+from regroup.core.errors import StateError
+from regroup.core.manifest import TensorInfo
+
+
+class Part:
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    portable = True  # Another number of ranks can use rank 0's.
+
+    def __init__(self, name: str, thing: Any) -> None:
+        self.name = name
+        self.thing = thing
+
+    def state(self) -> Any:
+        return self.thing.state_dict()
+
+    def replicated(self, state: Any, parameters: set[int]) -> list[torch.Tensor]:
+        """Those of its tensors that follow these parameters in being equal on every rank."""
+        return []
+
+    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
+        """Check a saved state, whose tensors are TensorInfos, and say which go into given tensors."""
+        return {}
+
+    def load(self, state: Any) -> None:
+        self.thing.load_state_dict(state)
+
+    def _misfit(self, how: str) -> StateError:
+        return StateError(f"the saved {self.name!r} is of another model: {how}")
+
+
+class Module(Part):
+    def __init__(self, name: str, thing: Any) -> None:
+        inner, self.wrapper = replicas.unwrap(thing)
+        super().__init__(name, inner)
+
+    def state(self) -> Any:
+        return self.thing.state_dict(keep_vars=True)
+
+    def replicated(self, state: Any, parameters: set[int]) -> list[torch.Tensor]:
+        return [value for value in state.values() if id(value) in parameters]
+
+    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
+        own = self.state()
+        if not isinstance(saved, dict):
+            raise self._misfit("it is no module's state")
+        if odd := sorted(own.keys() ^ saved.keys(), key=str):
+            raise self._misfit(f"{'it lacks' if odd[0] in own else 'only it has'} {odd[0]}")
+        targets = {}
+        for key, info in saved.items():
+            if isinstance(info, TensorInfo) and not key.endswith("_extra_state"):
+                tensor = own[key]
+                whole = replicas.local_of(tensor) if replicas.is_sharded(tensor) else tensor
+                shape = tuple((tensor if info.shared else whole).shape)
+                if (info.shape, f"torch.{info.dtype}") != (shape, str(tensor.dtype)):
+                    there, here = (
+                        f"{info.dtype} {list(info.shape)}",
+                        f"{tensor.dtype} {list(shape)}",
+                    )
+                    raise self._misfit(f"{key} is {there} there, and {here} here")
+                targets[info.key] = tensor
+        return targets
+
+    def load(self, state: Any) -> None:
+        """Its tensors are in place already; this is for extra state and for hooks."""
+        own = self.thing.state_dict()
+        metadata = getattr(own, "_metadata", None)
+        state._metadata = metadata  # Modules read their version from it.
+        self.thing.load_state_dict(state)
+
+
+class Optimizer(Part):
+    def replicated(self, state: Any, parameters: set[int]) -> list[torch.Tensor]:
+        return [
+            value
+            for parameter, values in self.thing.state.items()
+            if id(parameter) in parameters
+            for value in values.values()
+            if isinstance(value, torch.Tensor)
+        ]
+
+    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
+        groups = saved.get("param_groups", ()) if isinstance(saved, dict) else ()
+        sizes = [[len(group["params"]) for group in of] for of in (groups, self.thing.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise self._misfit(f"its groups have {sizes[0]} parameters, and these {sizes[1]}")
+        targets = {}
+        for parameter, values in self._by_parameter(saved):
+            for info in values.values():
+                if isinstance(info, TensorInfo) and info.shape and replicas.is_sharded(parameter):
+                    like = parameter if info.shared else replicas.local_of(parameter)
+                    if info.shape == tuple(like.shape):
+                        dtype = getattr(torch, info.dtype)
+                        targets[info.key] = torch.empty_like(parameter, dtype=dtype).detach()
+        return targets
+
+    def load(self, state: Any) -> None:
+        self.thing.load_state_dict(state)
+        # torch has cast each to its parameter's dtype, which would cost float32 moments their bits.
+        for parameter, values in self._by_parameter(state):
+            loaded = self.thing.state[parameter]
+            for name, value in values.items():
+                if isinstance(value, torch.Tensor) and loaded[name].dtype != value.dtype:
+                    loaded[name] = value.to(loaded[name].device)
+
+    def _by_parameter(self, saved: Any) -> list[tuple[torch.Tensor, Any]]:
+        pairs = zip(saved["param_groups"], self.thing.param_groups, strict=True)
+        return [
+            (parameter, saved["state"][number])
+            for theirs, ours in pairs
+            for number, parameter in zip(theirs["params"], ours["params"], strict=True)
+            if number in saved["state"]
+        ]
+
+
+class Dict(Part):
+    def state(self) -> Any:
+        return self.thing
+
+    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
+        """A tensor that still fits is filled, so that other references to it hold."""
+        if not isinstance(saved, dict):
+            raise self._misfit("it is no dict")
+        return {
+            info.key: tensor
+            for key, info in saved.items()
+            if isinstance(info, TensorInfo)
+            and isinstance(tensor := self.thing.get(key), torch.Tensor)
+            if (info.shape, f"torch.{info.dtype}") == (tuple(tensor.shape), str(tensor.dtype))
+        }
+
+    def load(self, state: Any) -> None:
+        self.thing.clear()
+        self.thing.update(state)
+
+
+class StatefulLoader(Part):
+    portable = False
+
+    def load(self, state: Any) -> None:
+        replicas.load_stateful_loader(self.thing, state)
+
+
+class Generators(Part):
+    portable = False
+
+    def state(self) -> Any:
+        version, words, gauss = random.getstate()
+        state = {"python": (version, array.array("I", words).tobytes(), gauss)}
+        state["torch"] = torch.get_rng_state()
+        if numpy_random := sys.modules.get("numpy.random"):
+            state["numpy"] = numpy_random.get_state(legacy=False)
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state()
+        return state
+
+    def load(self, state: Any) -> None:
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(array.array("I", words)), gauss))
+        torch.set_rng_state(state["torch"])
+        if "numpy" in state:
+            import numpy
+
+            numpy.random.set_state(state["numpy"])
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state(state["cuda"])
+
+
+class Buckets(Part):
+    """Not the user's, and of no use to a model that is no longer wrapped."""
+
+
+def parts_of(things: Mapping[str, Any]) -> list[Part]:
+    """In the order in which they are restored. Loading others may draw numbers, so those are last."""
+    parts = [_part(name, thing) for name, thing in things.items()]
+    buckets = [
+        Buckets(f"_buckets_{part.name}", replicas.GradientOrder(part.wrapper))
+        for part in parts
+        if isinstance(part, Module) and part.wrapper
+    ]
+    return [*buckets, *parts, Generators("_generators", None)]
+
+
+def _part(name: str, thing: Any) -> Part:
+    if name.startswith("_") or name == "ranks":
+        raise StateError(f"the name {name!r} is kept for regroup's own use; choose another")
+    if isinstance(thing, torch.nn.Module):
+        return Module(name, thing)
+    if isinstance(thing, torch.optim.Optimizer):
+        return Optimizer(name, thing)
+    if replicas.is_stateful_loader(thing):
+        return StatefulLoader(name, thing)
+    if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
+        return Part(name, thing)
+    if isinstance(thing, dict):
+        return Dict(name, thing)
+    loader = isinstance(thing, torch.utils.data.DataLoader)
+    mend = "pass regroup.Batches(loader) instead" if loader else "put a plain value in a dict"
+    raise StateError(
+        f"{name} cannot be kept: a {type(thing).__qualname__} has no state_dict and"
+        f" load_state_dict; {mend}"
+    )

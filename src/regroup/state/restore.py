@@ -1,0 +1,96 @@
+"""From a snapshot, in memory or on disk and of any number of ranks, back into the parts."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from regroup.comm import replicas
+from regroup.core.errors import StateError
+from regroup.core.manifest import Manifest, Piece, TensorInfo, overlap
+from regroup.state import tree
+from regroup.state.parts import Buckets, Part
+
+
+class Snapshot(NamedTuple):
+    manifests: Sequence[Manifest]  # One for each rank that wrote it.
+    read: Callable[[int, Piece, torch.dtype], torch.Tensor]  # A piece of that rank's.
+
+
+class _Copy(NamedTuple):
+    rank: int
+    piece: Piece
+    source: tuple[slice, ...]
+    target: torch.Tensor
+
+
+def restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) -> list[str]:
+    """All is checked before anything is changed. Returns the parts that could not be kept."""
+    same_ranks = len(snapshot.manifests) == ranks
+    home = rank if same_ranks else 0
+    manifest = snapshot.manifests[home]
+    theirs = {name for name in manifest.parts if not name.startswith("_")}
+    ours = {part.name for part in parts if not part.name.startswith("_")}
+    if theirs != ours:
+        raise StateError(f"the saved state has the parts {sorted(theirs)}, and this {sorted(ours)}")
+    present = [part for part in parts if part.name in manifest.parts]
+    usable = [p for p in present if same_ranks or (p.portable and not isinstance(p, Buckets))]
+    pieces: dict[tuple[str, int | None], list[tuple[int, Piece]]] = {}
+    for writer, written in enumerate(snapshot.manifests):
+        shared = {info.key for info in written.tensors if info.shared}
+        for piece in written.pieces:
+            owner = None if piece.key in shared else writer
+            pieces.setdefault((piece.key, owner), []).append((writer, piece))
+
+    tensors: dict[str, torch.Tensor] = {}
+    copies: list[_Copy] = []
+    for part in usable:
+        needed: list[TensorInfo] = []
+
+        def info_of(number: int, needed: list[TensorInfo] = needed) -> TensorInfo:
+            needed.append(manifest.tensors[number])
+            return needed[-1]
+
+        targets = part.targets(tree.decode(manifest.parts[part.name], info_of))
+        for info in needed:
+            target, twin = targets.get(info.key), tensors.get(info.same_as)
+            if twin is not None and (target is None or target is twin):
+                tensors[info.key] = twin
+                continue
+            if target is None:
+                target = torch.empty(info.shape, dtype=tree.dtype_named(info.dtype))
+            elif replicas.is_sharded(target) and not (info.shared or same_ranks):
+                raise StateError(
+                    f"{info.key} was not sharded over the whole job, and cannot be resharded;"
+                    f" resume with {len(snapshot.manifests)} ranks"
+                )
+            tensors[info.key] = target
+            found = pieces.get((info.same_as or info.key, None if info.shared else home), [])
+            copies += _plan(info, target, found)
+
+    with torch.no_grad():
+        for copy in copies:
+            copy.target.copy_(snapshot.read(copy.rank, copy.piece, copy.target.dtype)[copy.source])
+    for part in usable:
+        part.load(
+            tree.decode(manifest.parts[part.name], lambda n: tensors[manifest.tensors[n].key])
+        )
+    return [part.name for part in present if not (same_ranks or part.portable)]
+
+
+def _plan(info: TensorInfo, target: torch.Tensor, pieces: list[tuple[int, Piece]]) -> list[_Copy]:
+    offsets = None
+    if replicas.is_sharded(target):
+        target, offsets, _ = replicas.shard_of(target)
+        if offsets is None and info.shared:
+            raise StateError(f"{info.key} is sharded over only some ranks here, unlike when saved")
+    box = offsets if offsets and info.shared else (0,) * target.dim()
+    copies = [
+        _Copy(rank, piece, common[0], target.detach()[common[1]])
+        for rank, piece in pieces
+        if (common := overlap(piece, box, tuple(target.shape)))
+    ]
+    if sum(copy.target.numel() for copy in copies) != math.prod(target.shape):
+        raise StateError(f"the saved {info.key} is not whole: did the ranks keep different state?")
+    return copies

@@ -1,0 +1,134 @@
+"""A loop's snapshots under `regroup run`: in the agent's memory, by its ledger's Grants."""
+
+import contextlib
+import mmap
+import os
+import queue
+import time
+import weakref
+from pathlib import Path
+
+import torch
+
+from regroup.comm import flag
+from regroup.core import ledger
+from regroup.core import messages as m
+from regroup.core.errors import StateError, WaitTimeout
+from regroup.process import memory
+from regroup.state.capture import Capture, tensor_in
+from regroup.state.restore import Snapshot
+from regroup.worker.probe import Probe
+
+_LOOK_S = 0.05
+_PEERS_S = 3600.0
+
+
+class Supervised:
+    """One State's, for one attempt."""
+
+    def __init__(self, probe: Probe, capture: Capture) -> None:
+        self._probe = probe
+        self._capture = capture
+        self._series, self._answers = probe.new_series()
+        self._loops = 0
+        self._grant: ledger.Grant | None = ledger.Grant(None, None)  # None: one is on its way.
+        self._paths: tuple[tuple[str, str], ...] = ()
+        self._slots: list[mmap.mmap] = []
+        self._every: int | None = None
+        self._save_every: int | None = None
+        self._voted_step, self._voted_at = 0, 0.0
+        self._growing_s = 0.0
+
+    def open(
+        self, every: int | None, directory: Path | None, save_every: int | None, keep: int
+    ) -> Snapshot | None:
+        """The newest whole snapshot in memory."""
+        self._await_grant()
+        self._every, self._save_every = every, save_every
+        self._loops += 1
+        folder = os.fsencode(directory or "")
+        self._tell(ledger.Open(self._loops, folder, keep, timed_saves=save_every is None))
+        whole = self._await_grant().whole
+        if whole is None or self._loops > 1:
+            return None
+        self._voted_step, self._voted_at = whole.step, time.monotonic()
+        buffers = [memory.view(paths[whole.slot]) for paths in self._paths]
+        manifests = [memory.get_manifest(buffer) for buffer in buffers]
+        return Snapshot(
+            manifests, lambda rank, piece, dtype: tensor_in(buffers[rank], piece, dtype)
+        )
+
+    def begin(self, step: int) -> None:
+        """The state is not from memory. Keep it, so that no restart has to look further."""
+        self._vote(step, saved=True)
+
+    def step_done(self, step: int, last: bool) -> None:
+        save = self._save_every is not None and step % self._save_every == 0
+        if self._every is not None:
+            due = step % self._every == 0
+        else:
+            due = step - self._voted_step >= self._await_grant().interval
+        if due or save or last:
+            self._vote(step, save=save, last=last)
+        if last:
+            self._await_grant()
+
+    def close(self) -> None:
+        # An abandoned loop may be collected only in a later attempt, where its name is another's.
+        if self._probe.is_current(self._answers):
+            self._probe.send(m.AboutState(self._series, ledger.Close()))
+
+    def _vote(self, step: int, **marks: bool) -> None:
+        slot = self._await_grant().slot
+        if slot is None:
+            return
+        began, steps = time.monotonic(), step - self._voted_step
+        self._growing_s, unable = 0.0, ""
+        try:
+            self._capture.take(step, lambda needed, wanted: self._slot(slot, needed, wanted))
+        except OSError as error:
+            unable = f"there is too little memory for two copies of the state ({error.strerror})"
+        # Only now: the copy has waited for the device, and an abort sets the flag before all else.
+        flag.check()
+        now = time.monotonic()
+        step_s = (began - self._voted_at) / steps if self._voted_at and steps else 0.0
+        self._tell(ledger.Vote(step, now - began - self._growing_s, step_s, unable=unable, **marks))
+        self._voted_step, self._voted_at = step, now
+
+    def _slot(self, slot: int, needed: int, wanted: int) -> mmap.mmap:
+        if not self._slots or len(self._slots[slot]) < needed:
+            began = time.monotonic()
+            rank = int(os.environ["RANK"])
+            self._slots = [_pinned(memory.reserve(path, wanted)) for path in self._paths[rank]]
+            self._growing_s = time.monotonic() - began
+        return self._slots[slot]
+
+    def _tell(self, message: ledger.Open | ledger.Vote) -> None:
+        self._grant = None
+        self._probe.send(m.AboutState(self._series, message))
+
+    def _await_grant(self) -> ledger.Grant:
+        deadline = time.monotonic() + _PEERS_S
+        while self._grant is None:
+            flag.check()
+            if time.monotonic() > deadline:
+                raise WaitTimeout(
+                    "the other ranks, or the disk, did not finish a snapshot in an hour"
+                )
+            with contextlib.suppress(queue.Empty):
+                answer = self._answers.get(timeout=_LOOK_S)
+                if answer.refusal:
+                    self._grant = ledger.Grant(None, None)
+                    raise StateError(answer.refusal)
+                self._grant, self._paths = answer.grant, answer.slots or self._paths
+        return self._grant
+
+
+def _pinned(buffer: mmap.mmap) -> mmap.mmap:
+    """A GPU copies to pinned memory directly, and at full speed."""
+    if torch.cuda.is_initialized():
+        address = torch.frombuffer(buffer, dtype=torch.uint8).data_ptr()
+        runtime = torch.cuda.cudart()
+        if runtime.cudaHostRegister(address, len(buffer), 0) == runtime.cudaError.success:
+            weakref.finalize(buffer, runtime.cudaHostUnregister, address).atexit = False
+    return buffer

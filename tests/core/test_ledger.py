@@ -1,0 +1,147 @@
+"""The snapshot protocol, with a kill at every point."""
+
+import math
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from regroup.core import ledger as book
+from regroup.core.manifest import Piece, overlap, share_out
+
+RANKS = 3
+
+
+class World:
+    """Each move is one small act of a rank or the writer. A slot holds (step, attempt) or junk."""
+
+    def __init__(self):
+        self.ledger = book.Ledger(RANKS)
+        self.slots = [[None, None] for _ in range(RANKS)]
+        self.attempt, self.disk, self.reading, self.published = -1, [], None, []
+        self.restart()
+
+    def restart(self):
+        self.attempt += 1
+        self.grants, self.inboxes = {}, [[] for _ in range(RANKS)]
+        self.ranks = [self.life(rank) for rank in range(RANKS)]
+        self.feed(book.NewAttempt())
+
+    def life(self, rank):
+        self.inboxes[rank].append(book.Open(1, b"folder", timed_saves=False))
+        step = None
+        while True:
+            while rank not in self.grants:
+                yield
+            grant = self.grants.pop(rank)
+            if grant.slot is None:
+                return
+            if step is None:
+                step = grant.whole.step if grant.whole else 0
+                for slots in self.slots if grant.whole else ():  # A restore reads every rank's.
+                    yield
+                    assert slots[grant.whole.slot][0] == step
+            step += 1
+            self.slots[rank][grant.slot] = "junk"
+            yield
+            self.slots[rank][grant.slot] = (step, self.attempt)
+            yield
+            self.inboxes[rank].append(book.Vote(step, save=step % 2 == 0))
+
+    def feed(self, event):
+        self.ledger, actions = book.decide(self.ledger, event, 1.0)
+        for action in actions:
+            if isinstance(action, book.Tell):
+                self.grants[action.rank] = action.grant
+            elif isinstance(action, book.Write):
+                self.reading = [action.whole, []]
+
+    def move(self, name, rank):
+        if name == "act":
+            next(self.ranks[rank], None)
+        elif name == "deliver" and self.inboxes[rank]:
+            self.feed(book.FromRank(rank, self.inboxes[rank].pop(0)))
+        elif name == "all":
+            for rank in list(range(RANKS)) * 3:
+                self.move("act", rank), self.move("deliver", rank)
+        elif name == "write" and self.reading:
+            self.write()
+        elif name == "kill":
+            self.ranks[rank], self.inboxes[rank] = iter(()), []
+            self.feed(book.Gone(rank))
+        elif name == "restart":
+            self.restart()
+        elif name == "kill writer" and self.reading:
+            self.reading = None
+            self.feed(book.WriterLost())
+        if whole := self.ledger.whole:
+            [(step, _)] = {slots[whole.slot] for slots in self.slots}
+            assert step == whole.step >= max(self.published, default=0)
+            self.published.append(step)
+
+    def write(self):
+        whole, read = self.reading
+        if len(read) < RANKS:
+            read.append(self.slots[len(read)][whole.slot])
+            if len(read) == RANKS:
+                self.feed(book.Copied())
+        else:
+            assert len(set(read)) == 1 and read[0][0] == whole.step
+            self.disk.append(whole.step)
+            self.reading = None
+            self.feed(book.Written())
+
+
+NAMES = (
+    ["act"] * 6 + ["deliver", "all", "write"] * 3 + ["kill", "restart", "restart", "kill writer"]
+)
+
+
+@settings(max_examples=400)
+@given(st.lists(st.tuples(st.sampled_from(NAMES), st.integers(0, RANKS - 1)), max_size=80))
+def test_one_step_is_always_whole_and_only_whole_steps_reach_the_disk(moves):
+    world = World()
+    for move in [("all", 0)] * 3 + moves:
+        world.move(*move)
+    assert world.published
+
+
+def test_a_kill_at_every_point_of_a_run_leaves_the_newest_whole_step_for_the_disk():
+    run = [
+        (name, rank)
+        for _ in range(20)
+        for rank in range(RANKS)
+        for name in ("act", "deliver", "write")
+    ]
+    for point in range(len(run)):
+        for victim in range(RANKS):
+            world = World()
+            for move in [*run[:point], ("kill", victim), *run[:9], ("restart", 0), *run]:
+                world.move(*move)
+            world.feed(book.Flush())
+            while world.reading:
+                world.write()
+            assert world.disk[-1] == world.ledger.whole.step > 2
+
+
+def test_the_default_interval_costs_under_two_percent():
+    ledger = book.Ledger(1)
+    ledger, [tell] = book.decide(ledger, book.FromRank(0, book.Vote(1, 0.1, 0.25)), 0.0)
+    assert 0.01 < 0.1 / (tell.grant.interval * 0.25) < 0.02
+
+
+@given(st.lists(st.lists(st.integers(0, 9), max_size=3), max_size=6), st.integers(1, 5))
+def test_every_row_of_replicated_state_is_copied_by_exactly_one_rank(shapes, ranks):
+    tensors = [(tuple(shape), 4 * math.prod(shape)) for shape in shapes]
+    shares = [share_out(tensors, rank, ranks) for rank in range(ranks)]
+    for index, (shape, size) in enumerate(tensors):
+        rows = [row for share in shares for row in share[index]]
+        assert rows == list(range((shape[0] if shape else 1) * bool(size)))
+
+
+def test_overlap():
+    piece = Piece("key", (2, 0), (4, 3))
+    assert overlap(piece, (5, 1), (9, 1)) == (
+        (slice(3, 4), slice(1, 2)),
+        (slice(0, 1), slice(0, 1)),
+    )
+    assert overlap(piece, (6, 0), (1, 3)) is None

@@ -1,0 +1,318 @@
+"""A run with faults ends with the very weights of one without."""
+
+import json
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import TORCHRUN, free_port
+
+TRAINING = """
+import hashlib, random, numpy, torch, torch.distributed as dist, regroup
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+SETTINGS = json.loads(os.environ.get("SETTINGS", "{}"))
+
+class Net(nn.Module):
+    '''With buffers, dropout and tied weights; its layers run out of their order.'''
+    def __init__(self):
+        super().__init__()
+        self.last, self.tied = nn.Linear(600, 9), nn.Linear(600, 9)
+        self.first, self.middle, self.norm = nn.Linear(9, 600), nn.Linear(600, 600), nn.BatchNorm1d(600)
+        self.tied.weight = self.last.weight
+    def forward(self, x):
+        x = nn.functional.dropout(self.middle(self.norm(self.first(x))).relu(), 0.1)
+        return self.last(x) + self.tied(x)
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+def digest(tensors):
+    return hashlib.sha256(b"".join(whole(t).detach().numpy().tobytes() for t in tensors)).hexdigest()
+
+def fault(place, step):
+    if SETTINGS.get("faults", {}).get(str(regroup.attempt()), [])[:3] == [RANK, place, step]:
+        if SETTINGS["faults"][str(regroup.attempt())][3] == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise ValueError(step)
+
+def train():
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    data = TensorDataset(torch.randn(50, 9))
+    # A restarted rank starts from other weights, so nothing but the snapshot can make them right.
+    torch.manual_seed(RANK + 100 * regroup.attempt())
+    random.seed(RANK + regroup.attempt()), numpy.random.seed(RANK + regroup.attempt())
+    if SETTINGS.get("fsdp"):
+        from torch.distributed.fsdp import fully_shard
+        torch.manual_seed(regroup.attempt())
+        model = fully_shard(Net())
+    else:
+        model = nn.parallel.DistributedDataParallel(Net(), bucket_cap_mb=0.5)
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 9])
+    batches = regroup.Batches(DataLoader(data, 4, sampler=DistributedSampler(data), drop_last=True))
+    notes = {"steps": []}
+    state = regroup.State(model=model, optimizer=optimizer, schedule=schedule, batches=batches, notes=notes)
+    first = None
+    for step in state.steps(SETTINGS.get("stop", 14), **SETTINGS.get("steps", {"every": 1})):
+        if first is None:
+            moments = [values["exp_avg"] for values in optimizer.state.values()]
+            first = step, digest([*model.parameters(), *moments])
+            mark(f"first{regroup.attempt()}-{RANK}", first)
+        if step == SETTINGS.get("pause"):
+            mark(f"paused{RANK}")
+            forever()
+        [x] = next(batches)
+        optimizer.zero_grad()
+        (model(x + random.random() + numpy.random.rand()) - x).square().mean().backward()
+        fault("backward", step)
+        optimizer.step(), schedule.step()
+        notes["steps"].append(step)
+    moments = [values["exp_avg"] for values in optimizer.state.values()]
+    mark(f"weights{RANK}", digest([*model.parameters(), *moments]))
+    mark(f"end{RANK}", [digest(model.state_dict().values()), notes["steps"]])
+    dist.barrier()
+
+from regroup.process import memory
+put_manifest = memory.put_manifest
+def dying_in_mid_snapshot(buffer, start, encoded):
+    import msgspec
+    fault("snapshot", msgspec.msgpack.decode(encoded)["step"])
+    put_manifest(buffer, start, encoded)
+memory.put_manifest = dying_in_mid_snapshot
+(regroup.restartable(train) if SETTINGS.get("restartable") else train)()
+"""
+
+FAULTS = {
+    "0": [1, "backward", 0, "raise"],
+    "1": [0, "backward", 1, "kill"],
+    "2": [2, "snapshot", 6, "kill"],
+    "3": [0, "backward", 10, "raise"],
+}
+
+
+def train(jobs, ranks=3, flags=(), **settings):
+    env = {"SETTINGS": json.dumps(settings), "PET_PRELOAD": None}
+    restarts = settings.get("restarts", len(settings.get("faults", ())))
+    return jobs.run(TRAINING, ranks=ranks, restarts=restarts, flags=flags, env=env)
+
+
+def ends_of(job, ranks=3):
+    return [job.fact(f"end{rank}") for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp2"])
+def test_bit_for_bit_after_faults_on_every_rung(jobs, fsdp):
+    unbroken = ends_of(train(jobs, fsdp=fsdp).ends(0))
+    assert unbroken[0][1] == list(range(14))
+    for restartable in (False, True):
+        job = train(jobs, fsdp=fsdp, restartable=restartable, faults=FAULTS).ends(0)
+        assert len(job.incidents) == 4 and ends_of(job) == unbroken
+        # A rank's vote may still be on its way when a peer fails in the next step.
+        resumed = [job.fact(f"first{attempt}-0")[0] for attempt in range(1, 5)]
+        assert resumed[0] == 0 and resumed[2] == 5 and resumed[3] in (9, 10)
+    assert {incident["recovery"] for incident in job.incidents} == {"in-process", "warm"}
+
+
+def test_cold_restarts_at_the_default_interval_too(jobs):
+    unbroken = ends_of(train(jobs, ranks=2).ends(0), 2)
+    faults = {"0": [0, "backward", 7, "kill"]}
+    job = train(jobs, ranks=2, flags=["--cold"], steps={}, faults=faults).ends(0)
+    assert ends_of(job, 2) == unbroken and job.fact("first1-0")[0] > 0
+
+
+def test_a_stop_and_a_spent_budget_leave_checkpoints_that_later_jobs_resume(jobs):
+    unbroken = ends_of(train(jobs).ends(0))
+    steps = {"every": 1, "directory": "kept", "save_every": 1000}
+    stopped = train(jobs, steps=steps, pause=5)
+    for rank in range(3):
+        stopped.fact(f"paused{rank}")
+    second = train(jobs, ranks=1, steps=steps).ends(1)
+    assert "another live job" in second.incident["summary"]
+    stopped.signal(signal.SIGTERM)
+    stopped.ends(143)
+    assert [path.name for path in jobs.folder.glob("kept/step-*")] == ["step-00000005"]
+    failed = train(jobs, steps=steps, restarts=0, faults={"0": [1, "backward", 9, "kill"]}).ends(
+        137
+    )
+    assert failed.fact("first0-0")[0] == 5 and "resuming from" in failed.err
+    last = train(jobs, steps=steps).ends(0)
+    assert last.fact("first0-0")[0] == 9 and ends_of(last) == unbroken
+
+
+@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp2"])
+def test_another_number_of_ranks_and_torchs_own_tools(jobs, fsdp):
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    steps = {"directory": "kept", "save_every": 2, "keep": 2}
+    first = train(jobs, fsdp=fsdp, steps=steps, stop=6).ends(0)
+    names = sorted(path.name for path in jobs.folder.glob("kept/step-*"))
+    assert len(names) <= 2 and names[-1] == "step-00000006"
+    dcp_to_torch_save(jobs.folder / "kept/step-00000006", jobs.folder / "whole.pt")
+    whole = torch.load(jobs.folder / "whole.pt", weights_only=False)
+    assert whole["model"]["middle.weight"].shape == (600, 600)
+    assert torch.equal(whole["model"]["tied.weight"], whole["model"]["last.weight"])
+    assert whole["notes"]["steps"] == list(range(6))
+    second = train(jobs, ranks=2, fsdp=fsdp, steps=steps, stop=8).ends(0)
+    assert second.fact("first0-1") == [6, first.fact("weights0")]
+    assert "of 3 ranks, not 2" in second.err and "the random generators" in second.err
+
+
+def test_under_torchrun_it_works_from_the_directory_alone(jobs):
+    unbroken = ends_of(train(jobs, ranks=2).ends(0), 2)
+    env = {"SETTINGS": json.dumps({"stop": 5, "steps": {"directory": "kept"}})}
+    flags = ["--nproc-per-node=2", f"--master-port={free_port()}"]
+    jobs.start(*TORCHRUN, *flags, "train.py", env=env).ends(0)
+    job = train(jobs, ranks=2, steps={"directory": "kept"}).ends(0)
+    assert job.fact("first0-0")[0] == 5 and ends_of(job, 2) == unbroken
+
+
+SMALL = """
+import torch, regroup
+notes = {"sum": torch.zeros(1000)}
+state = regroup.State(notes=notes)
+"""
+
+
+def test_a_writer_that_dies_in_mid_write_is_replaced(jobs):
+    (jobs.folder / "kept/.draft-step-1-writer/keep").mkdir(parents=True)
+    job = jobs.run(
+        SMALL,
+        """
+        for step in state.steps(2, directory="kept", save_every=1):
+            step == 0 or until("go")
+            notes["sum"] += 1
+        """,
+        ranks=1,
+        flags=["--preload=stalling"],
+        env={"PYTHONPATH": str(stalling_disk(jobs.folder))},
+    )
+    job.fact("stalled")
+    [writer] = job.named("writer")
+    writer.kill()
+    job.tell("go")
+    job.ends(0)
+    assert (jobs.folder / "kept/step-00000002/regroup.json").exists()
+    assert len(list(jobs.folder.glob("kept/**/keep"))) == 1
+
+
+def stalling_disk(folder):
+    (folder / "site").mkdir()
+    (folder / "site/stalling.py").write_text(
+        "import os, pathlib, time\n"
+        "fsync, flag = os.fsync, pathlib.Path(os.environ['TEST_FACTS'], 'stalled')\n"
+        "def stall(fd):\n"
+        "    if not flag.exists():\n"
+        "        flag.with_name('draft').write_text('0'); flag.with_name('draft').rename(flag)\n"
+        "        time.sleep(1000)\n"
+        "    fsync(fd)\n"
+        "os.fsync = stall\n"
+    )
+    return folder / "site"
+
+
+def test_a_full_disk_and_too_little_memory_do_not_end_the_job(jobs):
+    job = jobs.run(
+        SMALL,
+        """
+        import resource
+        for step in state.steps(4, every=1, directory="kept", save_every=1):
+            if step == 1:
+                until("disk is full")
+            if step == 2:
+                until("memory is short")
+                resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))  # A memfd's size too.
+                notes["large"] = torch.zeros(10**6)
+        """,
+        ranks=1,
+    )
+    job.wait_for((jobs.folder / "kept/step-00000001").exists, "the first checkpoint")
+    [writer] = job.named("writer")
+    writer.rlimit(resource.RLIMIT_FSIZE, (100, 100))
+    job.tell("disk is full")
+    job.said("cannot write the checkpoint of step 2")
+    job.tell("memory is short")
+    assert "too little memory" in job.ends(0).err and "back to step 2" in job.err
+    assert sorted(path.name for path in jobs.folder.glob("kept/*step*")) == ["step-00000001"]
+
+
+def test_loops_that_follow_each_other_and_a_rank_that_leaves_early(jobs):
+    job = jobs.run(
+        SMALL,
+        """
+        seen = []
+        for stop in (3, 6):
+            for step in state.steps(stop, every=1):
+                if (ATTEMPT, step) == (0, 5):
+                    mark(f"there{RANK}"), until("there0", "there1")
+                    sys.exit(1)
+                seen.append(step)
+                notes["sum"] += 1
+        for step in regroup.State(other={}).steps(9, every=1):
+            if RANK == step == 1:
+                break
+        mark(f"seen{RANK}", [seen, notes["sum"][0].item()])
+        """,
+        restarts=1,
+    ).ends(0)
+    assert job.fact("seen0") == job.fact("seen1") == [[5], 6]
+
+
+def test_replicated_state_is_kept_once_a_node(jobs):
+    job = jobs.run(
+        """
+        import torch, torch.distributed as dist, regroup
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2000, 2000))
+        for step in regroup.State(model=model).steps(3, every=1):
+            pass
+        mark(f"done{RANK}"), until("go")
+        """,
+        ranks=3,
+        env={"PET_PRELOAD": None},
+    )
+    for rank in range(3):
+        job.fact(f"done{rank}")
+    slots = [fd for fd in Path(f"/proc/{job.pid}/fd").iterdir() if "snapshot" in str(fd.readlink())]
+    sizes = [slot.stat().st_size for slot in slots]
+    job.tell("go")
+    assert len(sizes) == 6 and 2 * 16e6 < sum(sizes) < 2.05 * 16e6 and job.ends(0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_loader_goes_on_at_the_same_sample(jobs, workers):
+    script = f"""
+        import torch, regroup
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        torch.manual_seed(0)
+        loader = StatefulDataLoader(range(40), 2, shuffle=True, num_workers={workers})
+        notes = {{"seen": []}}
+        state, batches = regroup.State(loader=loader, notes=notes), iter(loader)
+        for step in state.steps(9, every=1):
+            assert step != 4 or ATTEMPT or sys.argv[1:]
+            notes["seen"] += [*next(batches).tolist(), torch.rand(1).item()]
+        mark("seen", notes["seen"])
+    """
+    broken = jobs.run(script, ranks=1, restarts=1).ends(0)
+    unbroken = jobs.start(sys.executable, "train.py", "unbroken").ends(0)
+    assert broken.fact("seen") == unbroken.fact("seen") and len(broken.incidents) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_tensors_and_the_generator_of_a_gpu(jobs):
+    script = """
+        import torch, regroup
+        torch.manual_seed(ATTEMPT)
+        notes = {"sum": torch.zeros(10**6, device="cuda")}
+        for step in regroup.State(notes=notes).steps(6, every=1):
+            assert step != 3 or ATTEMPT or sys.argv[1:]
+            notes["sum"] += torch.rand_like(notes["sum"])
+        mark("sum", notes["sum"].double().sum().item())
+    """
+    broken = jobs.run(script, ranks=1, restarts=1).ends(0)
+    assert broken.fact("sum") == jobs.start(sys.executable, "train.py", "whole").ends(0).fact("sum")
