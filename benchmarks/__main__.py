@@ -5,7 +5,16 @@ import signal
 import sys
 from collections.abc import Callable
 
-from benchmarks import aborts, catalogue, hangs, in_process, launcher, wait_loops
+from benchmarks import (
+    aborts,
+    catalogue,
+    goodput,
+    hangs,
+    in_process,
+    launcher,
+    snapshots,
+    wait_loops,
+)
 from benchmarks.harness import BenchmarkError, Listing, Table, describe_machine
 
 # A benchmark takes the number of samples to collect for each figure.
@@ -24,6 +33,8 @@ BENCHMARKS: dict[str, Callable[[int], Table | Listing]] = {
     "healthy": hangs.healthy,
     "in-process": in_process.in_process,
     "restarts": in_process.restarts,
+    "snapshot": snapshots.snapshot,
+    "goodput": goodput.goodput,
 }
 ONLY_BY_NAME = ("healthy",)  # It takes a quarter of an hour.
 
