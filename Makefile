@@ -11,9 +11,7 @@ BIN := .venv/bin
 	touch $@
 
 demo: .venv/ready
-	@folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && set -x && \
-	$(BIN)/regroup run --nproc-per-node 4 --max-restarts 1 --inject kill:rank=1,after=10 \
-		examples/train_gpt.py --checkpoint-dir "$$folder"
+	@PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: .venv/ready
 	$(BIN)/pytest --numprocesses 2

@@ -17,6 +17,7 @@ from regroup.core.scene import Collective, History, Scene, Wait, pack, unpack
 from regroup.core.stacks import Frame
 from regroup.core.stragglers import Pace
 from regroup.core.waits import Graph
+from regroup.core.watch import Watch, weigh
 from regroup.report.verdict import verdict_lines
 
 STACK = (Frame("train.py", 7, "main", "step()"),)
@@ -167,6 +168,12 @@ def test_a_wait_is_ended_at_the_timeout_and_no_sooner(flag, at):
     sim.stall()
     sim.wait(4000)
     assert sim.times(p.EndAttempt) == [at]
+
+
+def test_a_collective_that_is_only_under_way_is_no_hang():
+    scenes = [inside([0, 1], blocked=False, waited_s=99.0), running()]
+    _, finding = weigh(Watch(3.0), list(graph_of(scenes).ranks.values()), 100.0)
+    assert finding is None
 
 
 def test_the_time_in_a_debugger_does_not_count():

@@ -142,7 +142,7 @@ def test_a_late_rank_is_named_with_its_stack_whatever_holds_it(jobs):
     assert job.incidents[0]["parties"][0]["ranks"] == job.incidents[0]["victims"] == [1, 2]
 
 
-@pytest.mark.parametrize("late_for", ["init", "all_reduce", "recv"])
+@pytest.mark.parametrize("late_for", ["init", "all_reduce", "recv", "wait"])
 def test_by_default_the_groups_own_timeout_ends_it_and_the_late_rank_is_named(jobs, late_for):
     job = jobs.run(
         f"""
@@ -154,10 +154,16 @@ def test_by_default_the_groups_own_timeout_ends_it_and_the_late_rank_is_named(jo
         dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=3))
         if RANK == 1:
             forever()
+        if "{late_for}" == "wait":
+            import regroup
+            regroup.wait(dist.barrier(async_op=True), timeout=2.5)
         dist.recv(torch.ones(1), 1) if "{late_for}" == "recv" else dist.all_reduce(torch.ones(1))
         """
     ).ends(124)
-    assert verdicts(job) == [("hang", 1)] and late_for in job.incident["summary"]
+    assert (
+        verdicts(job) == [("hang", 1)]
+        and late_for.replace("wait", "barrier") in job.incident["summary"]
+    )
     assert "in forever" in job.incident["traceback"] and "Timed out" not in job.err
 
 

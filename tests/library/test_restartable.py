@@ -181,6 +181,25 @@ def test_faults_during_a_recovery_and_of_every_kind(jobs):
     ]
 
 
+def test_aborts_in_the_midst_of_collectives_never_wait_for_the_deadline(jobs):
+    job = jobs.run(
+        START,
+        """
+        @regroup.restartable(abort_timeout=1000)
+        def main():
+            attempt = join()
+            if RANK == attempt % 3 and attempt < 40:
+                threading.Timer(attempt / 4000, regroup.abort, [str(attempt)]).start()
+            while attempt < 40:
+                dist.all_reduce(torch.ones(1000))
+        main()
+        """,
+        ranks=3,
+        restarts=40,
+    ).ends(0)
+    assert [incident["kind"] for incident in job.incidents] == ["abort"] * 40
+
+
 def test_failures_outside_the_function_and_in_a_later_call_restart_the_script(jobs):
     job = jobs.run(
         START,

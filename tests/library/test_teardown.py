@@ -148,6 +148,11 @@ def test_bad_input_leaves_things_as_they_were():
     hook = sys.excepthook
     with pytest.raises(ValueError, match="negative"):
         block(timeout=timedelta(seconds=-1))
+    with pytest.raises(ValueError, match="above 0"):
+        block(timeout=float("inf"))
+    with pytest.raises(KeyError), block():
+        raise KeyError
+    regroup.wait(lambda: True)
     with pytest.raises(ValueError, match=r"no backend 'glue'.*gloo"):
         block("cpu:glue")
     with block("gloo") as world:

@@ -21,7 +21,8 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.last, self.tied = nn.Linear(600, 9), nn.Linear(600, 9)
-        self.first, self.middle, self.norm = nn.Linear(9, 600), nn.Linear(600, 600), nn.BatchNorm1d(600)
+        self.first, self.middle = nn.Linear(9, 600), nn.Linear(600, 600)
+        self.norm = nn.BatchNorm1d(600)
         self.tied.weight = self.last.weight
     def forward(self, x):
         x = nn.functional.dropout(self.middle(self.norm(self.first(x))).relu(), 0.1)
@@ -31,7 +32,8 @@ def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 def digest(tensors):
-    return hashlib.sha256(b"".join(whole(t).detach().numpy().tobytes() for t in tensors)).hexdigest()
+    data = b"".join(whole(tensor).detach().numpy().tobytes() for tensor in tensors)
+    return hashlib.sha256(data).hexdigest()
 
 def fault(place, step):
     if SETTINGS.get("faults", {}).get(str(regroup.attempt()), [])[:3] == [RANK, place, step]:
@@ -56,7 +58,8 @@ def train():
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 9])
     batches = regroup.Batches(DataLoader(data, 4, sampler=DistributedSampler(data), drop_last=True))
     notes = {"steps": []}
-    state = regroup.State(model=model, optimizer=optimizer, schedule=schedule, batches=batches, notes=notes)
+    parts = {"model": model, "optimizer": optimizer, "schedule": schedule, "batches": batches}
+    state = regroup.State(**parts, notes=notes)
     first = None
     for step in state.steps(SETTINGS.get("stop", 14), **SETTINGS.get("steps", {"every": 1})):
         if first is None:

@@ -29,9 +29,10 @@ def main(arguments: Sequence[str]) -> int:
         if job := _ask(address, Query(), _LIST_S):
             jobs[address] = job
         elif flags.job in (None, str(pid)):
-            print(
-                f"regroup: the job of pid {pid} does not answer; is it suspended?", file=sys.stderr
-            )
+            silent = f"the job of pid {pid} does not answer; is it suspended?"
+            if flags.job:
+                raise Refusal(silent, 1)
+            print(f"regroup: {silent}", file=sys.stderr)
     if flags.job is not None:
         jobs = _chosen(jobs, flags.job)
     elif flags.stacks and len(jobs) > 1:

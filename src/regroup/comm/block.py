@@ -14,6 +14,7 @@ from regroup.comm.waiting import to_seconds
 from regroup.core.errors import Aborted
 from regroup.core.evidence import nature_of
 
+_MAX_TIMEOUT_S = 10 * 365 * 86400
 _open = threading.Lock()
 
 
@@ -28,6 +29,8 @@ class process_group:
         self._arguments = inspect.signature(dist.init_process_group).bind(*args, **kwargs).arguments
         timeout = self._arguments.get("timeout")
         if timeout is not None:
+            if not 0 < to_seconds(timeout) < _MAX_TIMEOUT_S:
+                raise ValueError(f"timeout must be above 0 and under ten years, not {timeout}")
             self._arguments["timeout"] = timedelta(seconds=to_seconds(timeout))
         _check_backend(self._arguments.get("backend"))
 
@@ -72,6 +75,8 @@ def finish(
         groups.destroy()
         return
     groups.tear_down(f"{type(error).__name__} was raised")
+    if not aborted:
+        flag.renew()  # It was set for the teardown alone, and must not void the next `wait`.
     # An abort reaches a collective as a broken connection, and may not reach the work at all.
     cut_off = isinstance(error, RuntimeError) and _is_lost_contact(error)
     if aborted and (cut_off or error is None):

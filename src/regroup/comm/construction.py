@@ -53,6 +53,8 @@ def build(function: Callable[[], Any], size: int = 0) -> Any:
     error, call.error = call.error, None
     if error is not None:
         raise error
+    if size:
+        gloo.learn(gloo.threads() - before)
     return call.result
 
 

@@ -13,22 +13,38 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from regroup.comm.threads import Call
 from regroup.process import sockets
 
-_TASKS = Path("/proc/self/task")
+_TASKS = "/proc/self/task"
 _WATCHED = re.compile(r"^tfd:\s*(\d+) .* ino:([0-9a-f]+)", re.MULTILINE)
-_FIND_S = 1.0
+_FIND_S = 0.25
+_PEERS_S = 0.01
+_TOLD_PEERS_S = 0.2  # The agent has each of them cut its own side.
 _MAX_STAND_INS = 256
+_epolls: dict[str, int] = {}  # By thread.
 
 
 def threads() -> set[str]:
     return set(os.listdir(_TASKS))
 
 
-def cut_connections() -> None:
-    """Free every wait of every Gloo group of this process, and those of its peers."""
-    for fd, inode in _sockets(threads()):
-        sockets.cut(fd, inode)  # It spares listeners: Gloo would answer that with SIGABRT.
+def cut_connections(peers_are_told: bool) -> None:
+    """Free every wait of every Gloo group of this process, and then those of its peers.
+
+    Gloo loses a send that meets a connection which is already reset, and its rank then waits for
+    ever. So our own side stops first, and peers get a moment to finish what they were sending.
+    Listeners are spared: Gloo would answer that with SIGABRT.
+    """
+    copies = [sockets.stop_reading(fd, inode) for fd, inode in _sockets(threads())]
+
+    def hang_up() -> None:
+        time.sleep(_TOLD_PEERS_S if peers_are_told else _PEERS_S)
+        for copy in copies:
+            sockets.hang_up(copy)
+
+    if any(copy is not None for copy in copies):
+        Call(hang_up)
 
 
 def listeners(among: Iterable[str]) -> list[tuple[str, int]]:
@@ -47,37 +63,47 @@ def stand_in_for_peers(addresses: list[tuple[str, int]], size: int) -> None:
                 connection.sendall(struct.pack("n", rank))
 
 
+def learn(among: Iterable[str]) -> None:
+    """Note the descriptors of a new group's loop now, while it is idle.
+
+    A loop that has data for an operation which has failed spins, and never shows its system call.
+    """
+    for gone in _epolls.keys() - threads():
+        _epolls.pop(gone, None)
+    for thread in among:
+        _epolls.pop(thread, None)
+        _epoll_of(thread)
+
+
 def _sockets(among: Iterable[str]) -> list[tuple[int, int]]:
     """Descriptors and inodes."""
-    deadline = time.monotonic() + _FIND_S
-    loops = [_TASKS / thread for thread in among if _is_loop(_TASKS / thread)]
     found = []
-    while loops and time.monotonic() < deadline:
-        if (watched := _watched(loops[0])) is None:
-            loops.append(loops[0])
-            time.sleep(0.0002)  # A busy loop shows no system call, but is soon back in epoll.
-        found += [(int(fd), int(inode, 16)) for fd, inode in _WATCHED.findall(watched or "")]
-        del loops[0]
+    for thread in among:
+        if (epoll := _epoll_of(thread)) is not None:
+            with contextlib.suppress(OSError):
+                watched = Path(f"/proc/self/fdinfo/{epoll}").read_text()
+                if _is_loop(thread):  # Else the group has gone, and the number may be the user's.
+                    found += [(int(fd), int(inode, 16)) for fd, inode in _WATCHED.findall(watched)]
     return found
 
 
-def _is_loop(task: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return (task / "comm").read_bytes() == b"gloo_tcp_loop\n"
-    return False
-
-
-def _watched(task: Path) -> str | None:
-    """What the kernel says of this thread's epoll descriptor. None: look again."""
-    try:
-        call = (task / "syscall").read_text().split()
-    except OSError:
-        return ""
-    try:
-        epoll = int(call[1], 16)
-        if os.readlink(f"/proc/self/fd/{epoll}") != "anon_inode:[eventpoll]":
+def _epoll_of(thread: str) -> int | None:
+    deadline = time.monotonic() + _FIND_S
+    while _is_loop(thread) and time.monotonic() < deadline:
+        if thread in _epolls:
+            return _epolls[thread]
+        try:
+            call = Path(f"{_TASKS}/{thread}/syscall").read_text().split()
+        except OSError:
             return None
-        watched = Path(f"/proc/self/fdinfo/{epoll}").read_text()
-    except (OSError, IndexError):
-        return None
-    return watched if task.exists() else ""  # Else the number may by now be the user's.
+        with contextlib.suppress(OSError, IndexError):
+            if os.readlink(f"/proc/self/fd/{int(call[1], 16)}") == "anon_inode:[eventpoll]":
+                return _epolls.setdefault(thread, int(call[1], 16))
+        time.sleep(0.0002)
+    return None
+
+
+def _is_loop(thread: str) -> bool:
+    with contextlib.suppress(OSError), open(f"{_TASKS}/{thread}/comm", "rb", buffering=0) as name:
+        return name.read() == b"gloo_tcp_loop\n"
+    return False

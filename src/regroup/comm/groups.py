@@ -45,7 +45,7 @@ def abort_all() -> None:
                 bound = getattr(group, "bound_device_id", None)
                 device = bound.index if bound and bound.type == "cuda" else devices.get(name)
                 _aborts[group] = Call(construction.on_device(device, _abort_of(group)))
-        gloo.cut_connections()
+        gloo.cut_connections(peers_are_told=flag.attempt_ended())
         stores.cut_connections()
 
 

@@ -84,4 +84,4 @@ def for_default_group(store: Store) -> Store:
 
 def cut_connections() -> None:
     for fd, inode in list(_connections):
-        sockets.cut(fd, inode)
+        sockets.hang_up(sockets.stop_reading(fd, inode))

@@ -54,7 +54,10 @@ def explain(graph: Graph, meeting: Meeting) -> Incident:
             )
         else:
             summary = f"every rank has entered {_name(wait)}, and it does not finish"
-            note = "That points to the network or a device, and to no single rank."
+            note = (
+                "That points to the network or a device, or to an argument that is not recorded"
+                " and differs, such as a broadcast's source."
+            )
         notes = (*_chain(way[:-1]), note)
         return _hang(summary, notes, parties=_parties(graph, graph.ranks), victims=waiters)
     # Where several are late, one that has stopped answering is the likelier cause of the others.
@@ -212,10 +215,16 @@ def _name(wait: Wait) -> str:
     return wait.op if wait.kind == "init" else f"{wait.op} on {wait.label}"
 
 
+def _call(wait: Wait) -> str:
+    tag = f" with tag {wait.seq}" if wait.kind in ("send", "recv") and wait.seq else ""
+    group = f" on {wait.label}" if wait.label.startswith("group") else ""
+    return wait.op + tag + group
+
+
 def _chain(way: Sequence[Meeting]) -> list[str]:
     lines = [
         f"For {meeting.wait.waited_s:.0f} s, {name_ranks(meeting.waiters)} waited in"
-        f" {meeting.wait.op} for {name_ranks(meeting.missing)}."
+        f" {_call(meeting.wait)} for {name_ranks(meeting.missing)}."
         for meeting in (way if len(way) <= _MAX_HOPS else (*way[: _MAX_HOPS - 1], way[-1]))
     ]
     if len(way) > _MAX_HOPS:

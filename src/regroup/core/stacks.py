@@ -74,8 +74,8 @@ def show_briefly(stack: Stack) -> str:
     users = users_end(stack)
     text = show(users[-_BRIEF:])
     if len(users) < len(stack):
-        inner, last = stack[len(users)], stack[-1]
-        text += f"  ... inside {inner.function}, at {last.file}:{last.line} in {last.function}\n"
+        last = stack[-1]
+        text += f"  ... and below that in {last.function}, at {last.file}:{last.line}\n"
     return text
 
 

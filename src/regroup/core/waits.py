@@ -31,10 +31,15 @@ class Graph:
         for rank in ranks:
             for wait in () if rank.death else scene_of(rank).waits:
                 alone = wait.kind in ("send", "recv")
-                key = (wait.kind, wait.group, wait.seq, alone and (rank.rank, wait.peers))
+                key = (
+                    wait.kind,
+                    wait.group or wait.op,
+                    wait.seq,
+                    alone and (rank.rank, wait.peers),
+                )
                 meeting = meetings.get(key) or meetings.setdefault(key, Meeting(wait))
                 meeting.waiters.append(rank.rank)
-                if wait.waited_s > meeting.wait.waited_s:
+                if (wait.blocked, wait.waited_s) > (meeting.wait.blocked, meeting.wait.waited_s):
                     meeting.wait = wait
                 if wait.blocked:
                     self.blocked_in.setdefault(rank.rank, []).append(meeting)

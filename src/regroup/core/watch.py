@@ -81,8 +81,11 @@ def weigh(
     graph = Graph(ranks)
     if hopeless := hangs.find_hopeless(graph):
         return watch, hopeless
-    if not graph.meetings:
-        return replace(watch, look_at=min(watch.look_at, now + FAMILIAR_S)), None
+    # A collective that is only under way, while its rank works on, keeps no one waiting.
+    meetings = [m for m in graph.meetings if m.wait.blocked or m.wait.kind != "collective"]
+    if not meetings:
+        again_s = min(FAMILIAR_S, max(watch.hang_timeout_s or math.inf, 1.0))
+        return replace(watch, look_at=min(watch.look_at, now + again_s)), None
 
     def waited_s(meeting: Meeting) -> float:
         return min(meeting.wait.waited_s, now - watch.excused_at)
@@ -90,10 +93,10 @@ def weigh(
     def left_s(meeting: Meeting) -> float:
         return _limit_s(watch, meeting.wait) - waited_s(meeting)
 
-    pressing = min(graph.meetings, key=left_s)
+    pressing = min(meetings, key=left_s)
     if left_s(pressing) <= 0:
         return watch, hangs.explain(graph, pressing)
-    longest, notice = max(graph.meetings, key=waited_s), None
+    longest, notice = max(meetings, key=waited_s), None
     if waited_s(longest) >= _notice_s(watch, longest.wait):
         watch = replace(watch, noticed_s=waited_s(longest))
         limit_s = min(watch.hang_timeout_s or math.inf, longest.wait.timeout_s)
@@ -108,7 +111,7 @@ def weigh(
 
 
 def timed_out(watch: Watch, ranks: Sequence[RankEvidence], cause: Incident) -> Incident | None:
-    """If this failure is only torch's timeout on a wait that we had seen: why the wait lasted."""
+    """If this failure is only a timeout on a wait that we had seen: why the wait lasted."""
     waiters = {rank.rank: rank for rank in watch.evidence if scene_of(rank).waits}
     expired = [
         rank for rank in ranks if rank.rank in waiters and _expired(rank, waiters[rank.rank])
@@ -124,11 +127,13 @@ def timed_out(watch: Watch, ranks: Sequence[RankEvidence], cause: Incident) -> I
 
 
 def _expired(rank: RankEvidence, before: RankEvidence) -> bool:
-    if not any(w.waited_s >= w.timeout_s - 3 * BEFORE_TORCH_S for w in scene_of(before).waits):
-        return False
+    """Whether it has failed by a timeout, in the very wait in which it was seen before."""
+    if rank.death is not None and rank.death.status == -signal.SIGABRT:  # NCCL's watchdog.
+        return any(w.waited_s >= w.timeout_s - 3 * BEFORE_TORCH_S for w in scene_of(before).waits)
     raised = rank.testimony.raised
-    by_watchdog = rank.death is not None and rank.death.status == -signal.SIGABRT
-    return by_watchdog or (raised is not None and raised.nature == "timed-out")
+    if raised is None or rank.testimony.collectives != before.testimony.collectives:
+        return False
+    return raised.nature == "timed-out" or raised.summary.startswith("WaitTimeout:")
 
 
 def _place(watch: Watch) -> int:

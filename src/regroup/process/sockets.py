@@ -15,18 +15,27 @@ def peer_port(fd: int) -> int | None:
     return address[1] if address else None
 
 
-def cut(fd: int, inode: int) -> None:
-    """Shut a connection down, unless its number has since been given to something else."""
+def stop_reading(fd: int, inode: int) -> int | None:
+    """Make a connection's owner read its end, and tell the peer nothing yet.
+
+    Returns a copy that keeps the connection open until `hang_up`. None if the number has since
+    been given to something else, or is a listener's.
+    """
+    # Look before the dup too: closing a copy of the user's file would drop their locks on it.
     with contextlib.suppress(OSError):
-        # Look before the dup too: closing a copy of the user's file would drop their locks on it.
-        if os.fstat(fd).st_ino != inode:
-            return
-        copy = os.dup(fd)
-        try:
+        if os.fstat(fd).st_ino == inode:
+            copy = os.dup(fd)
             if os.fstat(copy).st_ino == inode and peer_port(copy) is not None:
-                libc.shutdown(copy, socket.SHUT_RDWR)
-        finally:
+                libc.shutdown(copy, socket.SHUT_RD)
+                return copy
             os.close(copy)
+    return None
+
+
+def hang_up(copy: int | None) -> None:
+    if copy is not None:
+        libc.shutdown(copy, socket.SHUT_RDWR)
+        os.close(copy)
 
 
 def connected_to(port: int) -> set[tuple[int, int]]:

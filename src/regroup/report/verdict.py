@@ -33,7 +33,7 @@ def notice_lines(notice: p.Notice) -> list[str]:
     incident = notice.incident
     lines = _description(incident, "still waiting")
     end = f"in {notice.left_s:.0f} s" if notice.left_s < math.inf else "never"
-    return [*lines, f"This is only a notice. It becomes a hang {end} (--hang-timeout)."]
+    return [*lines, f"This is only a notice. It becomes a hang {end}, at the timeout."]
 
 
 def straggler_line(straggler: Straggler) -> str:
@@ -86,7 +86,7 @@ def _headline(incident: Incident, occasion: str, brief: bool) -> str:
         case "signal":
             return f"{who} was {incident.summary}"
         case "abort":
-            return f"{who} called regroup.abort: {incident.summary}"
+            return f"{who} called regroup.abort({incident.summary!r})"
     return f"{who} {incident.summary}"
 
 

@@ -61,7 +61,7 @@ class Batches:
         for sampler in self._samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(self.epoch)  # type: ignore[union-attr]
-        # A loader draws seeds as it starts. A resumed one must draw the same, and none of the model's.
+        # A loader draws seeds as it starts: the same ones again, and not from the model's stream.
         with torch.random.fork_rng(devices=[]):
             for generator in filter(None, (torch.default_generator, self._loader.generator)):
                 generator.manual_seed(self._seed + self.epoch)

@@ -124,10 +124,7 @@ def newest(directory: Path, say: Callable[[str], None]) -> tuple[Path, Snapshot]
     """The newest checkpoint that is whole. None if there is none at all."""
     problems = []
     for step, folder in _listed(directory):
-        if not any(
-            _OURS.fullmatch(name) and name != ".metadata" and "distcp" not in name
-            for name in os.listdir(folder)
-        ):
+        if not any((folder / name).exists() for name in (INDEX, "rank-0.json")):
             continue  # Not one of ours.
         try:
             snapshot = _open(folder, step)
@@ -182,7 +179,7 @@ def _open(folder: Path, step: int) -> Snapshot:
 
 
 def _write_torchs_index(draft: Path, manifests: list[Manifest]) -> None:
-    """Rank 0's state, with the job's tensors whole, goes by its own names; the rest under `ranks`."""
+    """Rank 0's state and the job's shared tensors go by their names; the rest under `ranks`."""
     from regroup.comm import dcp  # Slow to import, and of no use to a job that only reads.
 
     pieces: dict[tuple[str, int | None], list[tuple[str, Piece]]] = {}

@@ -30,7 +30,7 @@ class Part:
         return []
 
     def targets(self, saved: Any) -> dict[str, torch.Tensor]:
-        """Check a saved state, whose tensors are TensorInfos, and say which go into given tensors."""
+        """Check a saved state, whose tensors are TensorInfos. Returns the tensors to fill."""
         return {}
 
     def load(self, state: Any) -> None:
@@ -157,7 +157,7 @@ class Generators(Part):
 
     def state(self) -> Any:
         version, words, gauss = random.getstate()
-        state = {"python": (version, array.array("I", words).tobytes(), gauss)}
+        state: dict[str, Any] = {"python": (version, array.array("I", words).tobytes(), gauss)}
         state["torch"] = torch.get_rng_state()
         if numpy_random := sys.modules.get("numpy.random"):
             state["numpy"] = numpy_random.get_state(legacy=False)
@@ -182,7 +182,7 @@ class Buckets(Part):
 
 
 def parts_of(things: Mapping[str, Any]) -> list[Part]:
-    """In the order in which they are restored. Loading others may draw numbers, so those are last."""
+    """In the order of their restoring. Generators come last, since loading may draw numbers."""
     parts = [_part(name, thing) for name, thing in things.items()]
     buckets = [
         Buckets(f"_buckets_{part.name}", replicas.GradientOrder(part.wrapper))

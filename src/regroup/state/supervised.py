@@ -4,8 +4,10 @@ import contextlib
 import mmap
 import os
 import queue
+import statistics
 import time
 import weakref
+from collections import deque
 from pathlib import Path
 
 import torch
@@ -38,6 +40,7 @@ class Supervised:
         self._save_every: int | None = None
         self._voted_step, self._voted_at = 0, 0.0
         self._growing_s = 0.0
+        self._pauses_s: deque[float] = deque(maxlen=9)
 
     def open(
         self, every: int | None, directory: Path | None, save_every: int | None, keep: int
@@ -92,7 +95,10 @@ class Supervised:
         flag.check()
         now = time.monotonic()
         step_s = (began - self._voted_at) / steps if self._voted_at and steps else 0.0
-        self._tell(ledger.Vote(step, now - began - self._growing_s, step_s, unable=unable, **marks))
+        self._pauses_s.append(now - began - self._growing_s)
+        self._tell(
+            ledger.Vote(step, statistics.median_low(self._pauses_s), step_s, unable=unable, **marks)
+        )
         self._voted_step, self._voted_at = step, now
 
     def _slot(self, slot: int, needed: int, wanted: int) -> mmap.mmap:

@@ -1,4 +1,4 @@
-"""The writer: a process that takes snapshots from the agent's memory to disk, with no rank's help."""
+"""The writer: a process that takes snapshots from the agent's memory to disk, with no rank."""
 
 import os
 from pathlib import Path

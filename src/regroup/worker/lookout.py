@@ -65,6 +65,14 @@ class Lookout:
     def is_waiting(self) -> bool:
         return notes.began_group and _waits().glance()[1]
 
+    def is_lost_in_gloo(self) -> bool:
+        """For a rank whose connections are cut: a collective is still under way on the host."""
+        return (
+            self.is_waiting()
+            and not notes.building
+            and not sys.modules["torch"].cuda.is_initialized()
+        )
+
     def scene(self) -> Scene:
         frames = sys._current_frames()
         main = frames.get(self._main)
@@ -76,8 +84,12 @@ class Lookout:
             timeout_s = _waits().shortest_timeout_s()
             waits = (Wait("opaque", stack[-1].function, timeout_s=timeout_s, self_ending=True),)
         others = [_stack(frame) for thread, frame in frames.items() if thread != self._main]
-        blocked = bool(stack) and (_is_in_wait(stack[-1]) or stack[-1].file.endswith("/graph.py"))
-        sure = len(waits) == 1 and not any(map(_may_communicate, others))
+        # torch also waits inside its own C++, as DDP does; only the plain waits are certain.
+        plainly = bool(stack) and (_is_in_wait(stack[-1]) or stack[-1].file.endswith("/graph.py"))
+        blocked = plainly or (bool(stack) and "/torch/" in stack[-1].file)
+        on_collective = any(wait.kind == "collective" for wait in waits)
+        alone = len(waits) == 1 and not any(map(_may_communicate, others))
+        sure = alone and (plainly or not on_collective)
         waited_s = self._still_s + time.monotonic() - self._glanced_at
         waits = tuple(_complete(wait, waited_s, blocked, sure) for wait in waits)
         return replace(

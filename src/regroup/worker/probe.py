@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import math
 import os
 import queue
 import select
@@ -27,6 +28,7 @@ from regroup.worker.witness import Witness
 CONTACT = "REGROUP_CONTACT"
 _KNOCK_S = 0.01
 _SWALLOWED_S = 1.0
+_LOST_S = 0.5
 _ARRIVALS_S = 0.3  # For the other ranks to reach the collective that has broken this one.
 _VERDICT_S = 10.0
 _UNBLOCKED = {
@@ -70,6 +72,7 @@ class Probe:
         self._witness = Witness(self._own, self._main, self._dumps)
         self._aborted_at: float | None = None
         self._unwinding_told = self._parked = self._dismissed = False
+        self._freed_at = math.inf
         self._calls = 0
         self._series: dict[str, queue.SimpleQueue[m.Granted]] = {}
         # For a restartable function's main thread, once the probe's own part of each is done.
@@ -146,7 +149,7 @@ class Probe:
         return None
 
     def new_series(self) -> tuple[str, queue.SimpleQueue[m.Granted]]:
-        """A name for a State that is the same on every rank and attempt, and where its answers go."""
+        """A State's name, the same on every rank and attempt, and where its answers go."""
         call = f"{self._calls}/"
         name = call + str(sum(other.startswith(call) for other in self._series))
         return name, self._series.setdefault(name, queue.SimpleQueue())
@@ -183,8 +186,6 @@ class Probe:
         deadline = time.monotonic() + _VERDICT_S
         while not flag.attempt_ended() and time.monotonic() < deadline:
             time.sleep(_KNOCK_S)
-        if flag.attempt_ended():
-            os._exit(128 + signal.SIGABRT)
 
     # On the probe's own thread.
 
@@ -233,6 +234,7 @@ class Probe:
     def _abort(self, order: m.Abort) -> None:
         flag.raise_flag(order.reason, ends_attempt=True)
         if order.in_place:
+            self._freed_at = time.monotonic()
             self.interrupter.request(Aborted(order.reason))
         elif callable(signal.getsignal(signal.SIGTERM)):
             # The script has its own way to end. The signal is pending before it is freed.
@@ -247,7 +249,7 @@ class Probe:
         self.interrupter.pending, self.interrupter.hang = None, False
         self._witness = Witness(self._own, self._main, self._dumps)
         self._witness.restartable = True
-        self._series = {}
+        self._series, self._freed_at = {}, math.inf
         notes.forget_attempt()
         flag.begin_attempt()
         self._parked = False
@@ -258,6 +260,9 @@ class Probe:
             # Just after a restart the function has not been called yet; it checks the flag itself.
             interrupter.pending = self._aborted_at = None
             return
+        overdue = time.monotonic() > self._freed_at + _LOST_S and not interrupter.answered
+        if overdue and self._witness.lookout.is_lost_in_gloo():
+            os.kill(self._pid, signal.SIGKILL)  # It will never answer; the peers need not wait.
         if self._aborted_at is not None and interrupter.answered:
             self._tell_unwinding()
             if not interrupter.unwinding and time.monotonic() > self._aborted_at + _SWALLOWED_S:
