@@ -4,13 +4,14 @@ import json
 import os
 import pickle
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import regroup
 from regroup.comm import flag
@@ -75,11 +76,59 @@ def test_torchs_loader_reads_a_checkpoint(tmp_path):
     assert (state["model"]["weight"] == 2).all()
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_batches_go_on_at_the_same_sample_across_epochs(shuffle):
+def test_what_the_script_holds_of_a_dict_is_refilled_and_gradients_are_cleared(tmp_path):
+    run(tmp_path, 1, notes={"mean": [torch.ones(2)], "counts": defaultdict(int, a=1)})
+    mean, model = [torch.zeros(2)], torch.nn.Linear(30, 30)
+    notes, tensor = {"mean": mean}, mean[0]
+    model(torch.ones(30)).sum().backward()
+    run(tmp_path, 1, model, notes=notes)
+    assert notes["mean"] is mean and mean[0] is tensor and tensor.tolist() == [1, 1]
+    assert (notes["counts"]["a"], notes["counts"]["b"], model.weight.grad) == (1, 0, None)
+
+
+def test_a_stateful_loader_resumes_in_the_epoch_that_the_script_sets(tmp_path):
+    def samples(folder, stop):
+        sampler, notes = DistributedSampler(range(6), 1, 0), {"epoch": 0, "seen": []}
+        loader = StatefulDataLoader(range(6), sampler=sampler)
+
+        def epochs():
+            while True:
+                sampler.set_epoch(notes["epoch"])
+                yield from loader
+                notes["epoch"] += 1
+
+        batches = epochs()
+        for _ in regroup.State(loader=loader, notes=notes).steps(stop, directory=folder):
+            notes["seen"] += [next(batches).item(), torch.rand(1).item()]
+        return notes["seen"]
+
+    torch.manual_seed(0)
+    unbroken = samples(None, 15)
+    torch.manual_seed(0)
+    for stop in (6, 8):
+        samples(tmp_path, stop)
+    assert samples(tmp_path, 15) == unbroken
+
+
+def test_batches_keep_their_place_on_another_number_of_ranks():
+    def batches(size, ranks):
+        sampler = DistributedSampler(range(99), ranks, 0, shuffle=False)
+        return regroup.Batches(
+            DataLoader(range(99), batch_sampler=BatchSampler(sampler, size, True))
+        )
+
+    two, one = batches(4, 2), batches(8, 1)
+    next(two), next(two), one.load_state_dict(two.state_dict())
+    assert next(one).tolist() == list(range(16, 24))
+
+
+@pytest.mark.parametrize("order", ["plain", "shuffled", "its own generator"])
+def test_batches_go_on_at_the_same_sample_across_epochs(order):
     def batches(seed):
         torch.manual_seed(seed)
-        return regroup.Batches(DataLoader(range(7), 2, shuffle=shuffle))
+        generator = torch.Generator().manual_seed(5) if order == "its own generator" else None
+        sampler = None if order == "plain" else RandomSampler(range(7), generator=generator)
+        return regroup.Batches(DataLoader(range(7), 2, sampler=sampler))
 
     unbroken = batches(0)
     expected = [next(unbroken).tolist() for _ in range(12)]

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+_OUR_REFERENCES = 2  # A local, and getrefcount's argument.
+
 
 class Shard(NamedTuple):
     local: torch.Tensor
@@ -113,18 +115,28 @@ class GradientOrder:
             self._hooks.pop().remove()
 
 
-def load_stateful_loader(loader: Any, state: Any) -> None:
-    """Have its iterator made now, so that the seed it draws is undone with the other generators.
+def stateful_loaders_state(loader: Any) -> Any:
+    """Asking a loader that was just restored would make its iterator, before any `set_epoch`."""
+    pending = loader._iterator is None and loader.next_iter_state
+    return pending or loader.state_dict()
 
-    An iterator that the script has already taken becomes the restored one.
-    """
+
+def load_stateful_loader(loader: Any, state: Any) -> None:
+    """The iterator that goes on from `state` draws a seed, which the unbroken run did not."""
     taken = None if loader._initial_iter_for_state_dict else loader._iterator
     loader.load_state_dict(state)
-    loader.state_dict()
-    if taken is not None:
-        made = loader._iterator
+
+    def without_a_draw() -> Any:
+        del loader._get_iterator
+        with torch.random.fork_rng(devices=[]):
+            return loader._get_iterator()
+
+    loader._get_iterator = without_a_draw
+    if taken is not None and sys.getrefcount(taken) > _OUR_REFERENCES:
+        # The script has taken an iterator above its loop. That one becomes the restored one.
+        made = loader._get_iterator()
         taken.__dict__, made.__dict__ = made.__dict__, taken.__dict__
-        loader._iterator, loader._initial_iter_for_state_dict = taken, False
+        loader._iterator = taken
 
 
 def is_stateful_loader(part: object) -> bool:

@@ -267,6 +267,8 @@ def _inject(node: Node, now: float) -> Step:
         plan, number = fire(plan, now, list(range(len(node.ranks))), node.spec.run_id)
         node = replace(node, plans=(*node.plans[:index], plan, *node.plans[index + 1 :]))
         rank, kind = node.ranks[number], plan.fault.kind
+        if rank.evidence.testimony.own and rank.evidence.testimony.ended_at is not None:
+            continue  # Its script is over.
         if not rank.alive or (kind != "kill" and not rank.probes):
             actions.append(n.Say(f"cannot inject {kind}: rank {number} is not running Python"))
             continue

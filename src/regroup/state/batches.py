@@ -2,11 +2,14 @@
 
 import copy
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+
+_EPOCH_STRIDE = 1_000_003  # Seeds that differ by the rank must not meet in later epochs.
 
 
 class Batches:
@@ -23,8 +26,14 @@ class Batches:
             )
         self.epoch = 0
         self._taken = 0  # In this epoch.
-        self._seed = int(torch.randint(2**62, ()))
         self._samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+        self._batch_size = getattr(loader.batch_sampler, "batch_size", None) or 1
+        own = {getattr(holder, "generator", None): None for holder in (loader, *self._samplers)}
+        self._generators = [torch.default_generator, *filter(None, own)]
+        self._seeds = [
+            int(torch.randint(2**62, ())),
+            *(g.initial_seed() for g in self._generators[1:]),
+        ]
         self._indices = _Indices(loader.batch_sampler)
         self._loader = copy.copy(loader)
         vars(self._loader).update(batch_sampler=self._indices, _iterator=None)
@@ -44,18 +53,20 @@ class Batches:
                 raise ValueError("the loader gives no batch: its dataset is smaller than one")
             self.epoch, self._taken, self._batches = self.epoch + 1, 0, None
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         taken = self._taken * self._stride()
-        return {"epoch": self.epoch, "samples": taken, "seed": self._seed}
+        return {"epoch": self.epoch, "samples": taken, "seeds": self._seeds, "rank": _rank()}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.epoch, self._seed = state["epoch"], state["seed"]
-        self._taken, self._batches = state["samples"] // self._stride(), None
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self._batches = state["epoch"], None
+        self._taken = state["samples"] // self._stride()
+        if state["rank"] == _rank():  # Else it is rank 0's, from a job of another size.
+            self._seeds = state["seeds"]
 
     def _stride(self) -> int:
         """The samples that one step takes on all ranks, so that the place holds if those change."""
         replicas = max(getattr(sampler, "num_replicas", 1) for sampler in self._samplers)
-        return int(replicas * (self._loader.batch_size or 1))
+        return int(replicas * self._batch_size)
 
     def _begin_epoch(self) -> Iterator[Any]:
         for sampler in self._samplers:
@@ -63,10 +74,14 @@ class Batches:
                 sampler.set_epoch(self.epoch)  # type: ignore[union-attr]
         # A loader draws seeds as it starts: the same ones again, and not from the model's stream.
         with torch.random.fork_rng(devices=[]):
-            for generator in filter(None, (torch.default_generator, self._loader.generator)):
-                generator.manual_seed(self._seed + self.epoch)
+            for generator, seed in zip(self._generators, self._seeds, strict=True):
+                generator.manual_seed((seed + self.epoch * _EPOCH_STRIDE) % 2**64)
             self._indices.begin(self._taken)
             return iter(self._loader)
+
+
+def _rank() -> str:
+    return os.environ.get("RANK", "0")
 
 
 class _Indices:

@@ -31,6 +31,11 @@ class State:
         self._attempt: int | None = None
         self._sink: Supervised | Alone
         self._step = 0
+        for part in self._parts:
+            try:
+                part.state()
+            except Exception as error:
+                raise StateError(f"{part.name} cannot be kept: its state_dict fails") from error
         Capture(self._parts, *_place()).survey(0)  # Refuse now what could not be kept later.
 
     def steps(

@@ -3,7 +3,8 @@
 import array
 import random
 import sys
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,7 +32,12 @@ class Part:
 
     def targets(self, saved: Any) -> dict[str, torch.Tensor]:
         """Check a saved state, whose tensors are TensorInfos. Returns the tensors to fill."""
-        return {}
+        if not any(info.shared for info, _ in _pairs(saved, saved)):
+            return {}
+        pairs = _pairs(saved, self.state())
+        return {
+            i.key: torch.empty_like(t) for i, t in pairs if _fits(i, t) and replicas.is_sharded(t)
+        }
 
     def load(self, state: Any) -> None:
         self.thing.load_state_dict(state)
@@ -78,6 +84,7 @@ class Module(Part):
         metadata = getattr(own, "_metadata", None)
         state._metadata = metadata  # Modules read their version from it.
         self.thing.load_state_dict(state)
+        self.thing.zero_grad()  # A module that outlived a restart has the failed step's.
 
 
 class Optimizer(Part):
@@ -132,21 +139,23 @@ class Dict(Part):
         """A tensor that still fits is filled, so that other references to it hold."""
         if not isinstance(saved, dict):
             raise self._misfit("it is no dict")
-        return {
-            info.key: tensor
-            for key, info in saved.items()
-            if isinstance(info, TensorInfo)
-            and isinstance(tensor := self.thing.get(key), torch.Tensor)
-            if (info.shape, f"torch.{info.dtype}") == (tuple(tensor.shape), str(tensor.dtype))
-        }
+        pairs = [(info, own) for info, own in _pairs(saved, self.thing) if _fits(info, own)]
+        # One tensor at two places, as in `[zeros] * 2`, cannot take two values.
+        uses = Counter(id(own) for info, own in pairs if not info.same_as)
+        return {info.key: own for info, own in pairs if uses[id(own)] < 2}
 
     def load(self, state: Any) -> None:
-        self.thing.clear()
-        self.thing.update(state)
+        _refill(self.thing, state, set())
 
 
 class StatefulLoader(Part):
     portable = False
+
+    def state(self) -> Any:
+        return replicas.stateful_loaders_state(self.thing)
+
+    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
+        return {}
 
     def load(self, state: Any) -> None:
         replicas.load_stateful_loader(self.thing, state)
@@ -211,3 +220,37 @@ def _part(name: str, thing: Any) -> Part:
         f"{name} cannot be kept: a {type(thing).__qualname__} has no state_dict and"
         f" load_state_dict; {mend}"
     )
+
+
+def _pairs(saved: Any, own: Any) -> Iterator[tuple[TensorInfo, Any]]:
+    """Each saved tensor, and what stands in its place now."""
+    if isinstance(saved, TensorInfo):
+        yield saved, own
+    elif isinstance(saved, dict) and isinstance(own, dict):
+        for key in saved.keys() & own.keys():
+            yield from _pairs(saved[key], own[key])
+    elif isinstance(saved, list | tuple) and isinstance(own, list | tuple):
+        for pair in zip(saved, own, strict=False):
+            yield from _pairs(*pair)
+
+
+def _fits(info: TensorInfo, own: Any) -> bool:
+    form = (info.shape, f"torch.{info.dtype}")
+    return isinstance(own, torch.Tensor) and form == (tuple(own.shape), str(own.dtype))
+
+
+def _refill(own: Any, saved: Any, filled: set[int]) -> Any:
+    """The saved value, in the script's own dicts and lists where it has them."""
+    if id(own) in filled:
+        return saved
+    filled.add(id(own))
+    if isinstance(own, dict) and isinstance(saved, dict):
+        items = {key: _refill(own.get(key), value, filled) for key, value in saved.items()}
+        own.clear()
+        for key, value in items.items():
+            own[key] = value
+        return own
+    if isinstance(own, list) and isinstance(saved, list):
+        own[:] = [*map(_refill, own, saved, [filled] * len(own)), *saved[len(own) :]]
+        return own
+    return saved

@@ -1,6 +1,7 @@
 """A part's state as plain data, with its tensors taken out. Reading it back runs no code."""
 
-from collections import Counter, OrderedDict
+import functools
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,10 @@ _SEQUENCES: dict[str, Any] = {
     kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)
 }
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _SEQUENCES).items()}
+_MAPPINGS |= {
+    f"defaultdict of {kind.__name__}": functools.partial(defaultdict, kind)
+    for kind in (int, float, list, dict, set)
+}
 _MAX_DEPTH = 64
 
 
@@ -56,7 +61,7 @@ def _lower(value: Any, path: Path, number: Callable[[torch.Tensor, Path], int]) 
     if len(path) > _MAX_DEPTH:
         raise StateError(f"{key_of(path[:4])} cannot be kept: it holds itself, or nests too deep")
     if isinstance(value, dict):
-        items = [_TAGS.get(kind, "dict")]
+        items = [_TAGS.get(kind) or _tag_of_other_dict(value, path)]
         for key, item in value.items():
             items += _lower(key, path, number), _lower(item, (*path, key), number)
         return items
@@ -73,6 +78,15 @@ def _lower(value: Any, path: Path, number: Callable[[torch.Tensor, Path], int]) 
         f"{key_of(path)} cannot be kept: it is a {kind.__qualname__}, and state may hold only"
         " tensors, numpy arrays, numbers, strings, bytes, None, and containers of those"
     )
+
+
+def _tag_of_other_dict(value: dict[Any, Any], path: Path) -> str:
+    """A part itself is refilled, and so keeps its class whatever that is."""
+    factory = getattr(value, "default_factory", None)
+    tag = f"defaultdict of {getattr(factory, '__name__', '')}"
+    if factory and tag not in _MAPPINGS and len(path) > 1:
+        raise StateError(f"{key_of(path)} cannot be kept: its default_factory is no builtin type")
+    return tag if tag in _MAPPINGS else "dict"
 
 
 def _raise(value: Any, tensor: Callable[[int], Any]) -> Any:
