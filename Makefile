@@ -23,4 +23,5 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 bench: .venv/ready
+	-$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -50,6 +50,16 @@ def test_evidence_is_taken_before_anything_is_aborted():
     assert len(sim.seen(m.Abort)) == 2
 
 
+@pytest.mark.parametrize(("entered", "ended_at"), [(3, 1.0), (4, 0.0)])
+def test_a_rank_still_in_the_culprits_last_collective_may_meet_the_same_error(entered, ended_at):
+    sim = Simulation()
+    sim.train()
+    sim.raises(0, collectives=3)
+    sim.tell(1, m.Testified(Said(waiting=True, collectives=entered)))
+    sim.wait(2)
+    assert [at for at, _ in sim.seen(p.EndAttempt)] == [ended_at]
+
+
 def test_a_victims_news_waits_for_the_culprits_death():
     sim = Simulation()
     sim.train()

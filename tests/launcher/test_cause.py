@@ -24,8 +24,10 @@ def test_the_last_screen_has_the_cause_while_another_rank_prints(jobs, flags):
         GLOO,
         """
         def load_batch():
+            until("there0")
             raise ValueError("bad batch")
         try:
+            mark(f"there{RANK}")
             load_batch() if RANK == 1 else dist.barrier()
         finally:
             for line in range(500 * (RANK == 0)):
@@ -55,6 +57,7 @@ def test_a_rank_that_lingers_after_its_victims_have_died_is_the_cause(jobs, plac
         mark(f"pid{{RANK}}", os.getpid())
         try:
             if RANK == 2:
+                until("pid0", "pid1")
                 raise ValueError("the true cause")
             dist.all_reduce(torch.ones(1))
         finally:
@@ -109,7 +112,8 @@ def test_each_attempt_keeps_its_own_cause(jobs, flags):
 
 
 def test_the_same_error_on_every_rank_is_shown_once(jobs):
-    job = jobs.run(GLOO, "open('missing.txt')", ranks=4).ends(1)
+    script = "mark(f'up{RANK}'), until('up0', 'up1', 'up2', 'up3')\nopen('missing.txt')"
+    job = jobs.run(GLOO, script, ranks=4).ends(1)
     assert job.err.count("FileNotFoundError") == 1 and "ranks 0-3" in job.err
     assert (job.incident["ranks"], job.incident["victims"]) == ([0, 1, 2, 3], [])
 
@@ -119,8 +123,10 @@ def test_an_error_in_a_victims_clean_up_is_shown_too(jobs):
         GLOO,
         """
         if RANK == 0:
+            until("there")
             raise ValueError("first")
         try:
+            mark("there")
             dist.barrier()
         finally:
             raise OSError("the emergency save failed")

@@ -300,7 +300,9 @@ def test_under_regroup_run_an_abort_is_an_incident(jobs):
         def check_loss():
             regroup.abort("loss is NaN")
         try:
+            mark(f"there{ATTEMPT}{RANK}")
             if RANK == 1:
+                until(f"there{ATTEMPT}0")
                 check_loss()
                 check_loss()
             dist.barrier() if ATTEMPT else forever()

@@ -96,7 +96,10 @@ def test_only_the_rank_that_cannot_stay_gets_a_new_process(jobs):
                 try: mark("ready1"), forever()
                 except: pass
         def holds_the_gil():
-            mark("ready2"), ctypes.PyDLL(None).sleep(1000) or ctypes.PyDLL(None).sleep(1000)
+            try:
+                mark("ready2"), ctypes.PyDLL(None).sleep(1000)
+            finally:  # In case the abort comes before the first sleep does.
+                ctypes.PyDLL(None).sleep(1000)
         def has_a_bad_device():
             torch.cuda.is_initialized = lambda: True
             torch.cuda.current_device, torch.cuda.set_device = lambda: 0, lambda _: None
@@ -155,7 +158,9 @@ def test_faults_during_a_recovery_and_of_every_kind(jobs):
                 raise OSError("before the group is built")
             join()
             try:
+                mark(f"there{attempt}-{RANK}")
                 if (attempt, RANK) == (0, 0):
+                    until("there0-1")
                     raise ValueError
                 if (attempt, RANK) == (2, 1):
                     regroup.abort("why")

@@ -75,8 +75,6 @@ def finish(
         groups.destroy()
         return
     groups.tear_down(f"{type(error).__name__} was raised")
-    if not aborted:
-        flag.renew()  # It was set for the teardown alone, and must not void the next `wait`.
     # An abort reaches a collective as a broken connection, and may not reach the work at all.
     cut_off = isinstance(error, RuntimeError) and _is_lost_contact(error)
     if aborted and (cut_off or error is None):

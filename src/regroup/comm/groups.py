@@ -73,6 +73,7 @@ def tear_down(reason: str) -> bool:
     timeout_s = ABORT_TIMEOUT_S
     if live():
         note_leaving()
+    aborted = flag.abort_flag().is_set()
     flag.raise_flag(reason)
     abort_all()
     calls = list(_aborts.values())
@@ -87,6 +88,8 @@ def tear_down(reason: str) -> bool:
         )
     with flag.aborting():
         _forget()
+        if not aborted:
+            flag.renew()  # It was set for the teardown alone, and must not void the next `wait`.
     return finished
 
 

@@ -56,9 +56,9 @@ def deadline(node: Node) -> float:
     explained = not inquiry.for_verdict or any(
         is_suspect(rank.evidence) or _hides_cause(rank) for rank in node.ranks
     )
-    linger = inquiry.linger and any(
-        is_suspect(rank.evidence) and rank.evidence.testimony.status for rank in node.ranks
-    )
+    suspects = [rank.testimony for rank in node.evidence if is_suspect(rank)]
+    failed_after = [said.collectives for said in suspects if said.status and inquiry.linger]
+    linger = max(failed_after, default=None)
     patience_s = max(_patience_s(rank, explained, linger) for rank in node.ranks)
     # A rank that is just about to enter the restartable function can then keep its process too.
     entering = any(r.inside for r in node.ranks) and any(map(_may_enter, node.ranks))
@@ -132,7 +132,8 @@ def _hides_cause(rank: Rank) -> bool:
     return said.transport_broke or (said.raised is not None and said.raised.nature == "timed-out")
 
 
-def _patience_s(rank: Rank, explained: bool, linger: bool) -> float:
+def _patience_s(rank: Rank, explained: bool, linger: int | None) -> float:
+    """`linger`, if ranks may yet meet the culprit's error, is how many collectives it had made."""
     said = rank.evidence.testimony
     if not rank.alive or has_failed(rank.evidence):
         return 0.0
@@ -141,7 +142,9 @@ def _patience_s(rank: Rank, explained: bool, linger: bool) -> float:
         return SLOW_S if rank.asked or not rank.probes or status_to_come else 0.0
     if rank.asked and rank.answering:
         return SLOW_S
-    if linger and not said.waiting and said.ended_at is None:
+    # One that waits in a collective which the culprit has been through will soon be out of it.
+    held = said.waiting and (linger is None or said.collectives > linger)
+    if linger is not None and not held and said.ended_at is None:
         return LINGER_S
     if rank.asked:  # One that was waiting does not hold the GIL, and may only lack a core.
         return LINGER_S if rank.stall else SILENCE_S

@@ -186,7 +186,8 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
                 evidence = newer
             rank = ending.testified(node, replace(rank, evidence=evidence, asked=False), now)
         case m.Entered():
-            rank = replace(rank, inside=message)
+            said = replace(evidence.testimony, returned=False)  # That was of the last call.
+            rank = replace(rank, inside=message, evidence=replace(evidence, testimony=said))
         case m.Left():
             rank = replace(rank, inside=None)
         case m.Parked() if rank.staying:
