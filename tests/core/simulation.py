@@ -93,7 +93,7 @@ class Simulation:
         self.train()
         self.raises(0, summary, **more)
         for rank in range(1, self.spec.nproc):
-            self.tell(rank, m.Testified(Testimony(waiting=True, collectives=99)))
+            self.tell(rank, m.Testified(Testimony(waiting=True, collectives=1)))
         for rank in range(self.spec.nproc):
             self.exit(rank, 1)
 
