@@ -14,7 +14,7 @@ PERIOD_S = 15
 DEFAULT = 0
 REGROUP_INTERVALS = (DEFAULT, 1, 4, 64)
 TORCHRUN_INTERVALS = (1, 4, 16, 64)
-LARGE_INTERVALS = (1, 4)
+LARGE_INTERVALS = (32, 64)
 SLOW_STEPS = 2  # What the first steps of an attempt take beyond their time counts as downtime.
 PLOT = Path(__file__).parents[1] / "docs" / "goodput.svg"
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from regroup.core.record import Record
 
-TIME_SHARE = 0.015  # Of training time, for snapshots at the default interval.
+TIME_SHARE = 0.018  # Of training time, for snapshots at the default interval.
 _DISK_SHARE = 0.05
 _MAX_BETWEEN_SAVES_S = 600.0
 
@@ -191,7 +191,7 @@ def _count(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
     if len({vote.step for vote in votes}) > 1:
         return _call_off(ledger, "the ranks are at different steps; give all the same `every`")
     vote, step_s = votes[0], max(vote.step_s for vote in votes)
-    pause_s = sum(vote.pause_s for vote in votes) / len(votes)
+    pause_s = max(vote.pause_s for vote in votes)
     timed = ledger.settings.timed_saves and now >= ledger.save_at
     ledger = replace(
         ledger,

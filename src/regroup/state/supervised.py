@@ -40,7 +40,7 @@ class Supervised:
         self._save_every: int | None = None
         self._voted_step, self._voted_at = 0, 0.0
         self._growing_s = 0.0
-        self._pauses_s: deque[float] = deque(maxlen=9)
+        self._pauses_s: deque[float] = deque(maxlen=16)
 
     def open(
         self, every: int | None, directory: Path | None, save_every: int | None, keep: int
@@ -97,7 +97,7 @@ class Supervised:
         step_s = (began - self._voted_at) / steps if self._voted_at and steps else 0.0
         self._pauses_s.append(now - began - self._growing_s)
         self._tell(
-            ledger.Vote(step, statistics.median_low(self._pauses_s), step_s, unable=unable, **marks)
+            ledger.Vote(step, statistics.fmean(self._pauses_s), step_s, unable=unable, **marks)
         )
         self._voted_step, self._voted_at = step, now
 
