@@ -67,11 +67,12 @@ def is_gone(pid):
 class Job:
     """A command in a session of its own. All that it starts inherits TEST_MARK."""
 
-    def __init__(self, folder, command, env=None, **popen):
+    def __init__(self, folder, command, env=None, facts=None, **popen):
         self.folder = folder
         self.mark = uuid.uuid4().hex
-        self.facts = folder / f"facts-{self.mark}"
-        self.facts.mkdir()
+        self.facts = facts or folder / f"facts-{self.mark}"
+        self.facts.mkdir(exist_ok=True)
+        self.report_path = folder / f"{self.mark}.json"
         self.temp = Path(tempfile.mkdtemp())  # Short, because loaders bind sockets in it.
         self._out, self._err = folder / f"{self.mark}.out", folder / f"{self.mark}.err"
         dropped = ("PET_", "OMP_", "PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED", "PYTEST_")
@@ -81,7 +82,7 @@ class Job:
             "TEST_FACTS": str(self.facts),
             "TMPDIR": str(self.temp),
             "GLOO_SOCKET_IFNAME": "lo",
-            "PET_REPORT": str(self.facts / "report.json"),
+            "PET_REPORT": str(self.report_path),
             "PET_PRELOAD": "-torch._dynamo",  # Halves the launch; most scripts here have no model.
             **(env or {}),
         }
@@ -105,7 +106,7 @@ class Job:
 
     @property
     def report(self):
-        return json.loads((self.facts / "report.json").read_text())
+        return json.loads(self.report_path.read_text())
 
     @property
     def incidents(self):

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from regroup.core import in_place, job, node
+from regroup.core import job, job_state, membership, node
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
@@ -16,7 +16,8 @@ class Simulation:
     def __init__(self, **spec):
         self.spec = JobSpec("id", ("train.py",), **{"nproc": 2, **spec})
         self.node = node.new_node(self.spec, "a")
-        self.job = job.Job(self.spec, frozenset("a"))
+        self.job = job_state.Job(self.spec)
+        self.member = membership.Member("a", nproc=self.spec.nproc, terms=self.spec.terms)
         self.story = Story(run_id="id")
         self.now = 0.0
         self.log = []  # (time, action or decision)
@@ -30,8 +31,8 @@ class Simulation:
             self.job, decisions = job.tick(self.job, self.now)
             for action in actions:
                 self.log.append((self.now, action))
-                if isinstance(action, n.TellJob):
-                    self.job, more = job.decide(self.job, "a", action.fact, self.now)
+                if fact := self.fact_of(action):
+                    self.job, more = job.decide(self.job, "a", fact, self.now)
                     decisions += more
                 elif isinstance(action, n.OpenAttempt):
                     resumed = {rank.worker for rank in self.node.ranks if rank.resumed}
@@ -43,12 +44,21 @@ class Simulation:
                     self.living.discard(action.worker)
             for decision in decisions:
                 self.log.append((self.now, decision))
-                self.story = record(self.story, decision, in_place.next_rung(self.node))
+                self.story = record(self.story, decision)
+                if isinstance(decision, p.StartAttempt):
+                    decision = membership.place(decision.seats, 0, decision.attempt, 0)
                 events.append(decision)
+
+    def fact_of(self, action):
+        if isinstance(action, n.Announce):
+            return p.Ready(self.member)
+        if isinstance(action, n.FinishSettling):
+            return p.Settled(action.settle.attempt, action.settle.save)
+        return action.fact if isinstance(action, n.TellJob) else None
 
     @property
     def deadline(self):
-        return min(node.deadline(self.node), self.job.deadline)
+        return min(node.deadline(self.node), self.job.wake_at)
 
     def wait(self, seconds):
         end = self.now + seconds

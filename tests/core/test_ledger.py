@@ -24,7 +24,7 @@ class World:
         self.attempt += 1
         self.grants, self.inboxes = {}, [[] for _ in range(RANKS)]
         self.ranks = [self.life(rank) for rank in range(RANKS)]
-        self.feed(book.NewAttempt())
+        self.feed(book.NewAttempt(RANKS, whole=self.ledger.whole))
 
     def life(self, rank):
         self.inboxes[rank].append(book.Open(1, b"folder", timed_saves=False))
@@ -53,7 +53,9 @@ class World:
             if isinstance(action, book.Tell):
                 self.grants[action.rank] = action.grant
             elif isinstance(action, book.Write):
-                self.reading = [action.whole, []]
+                self.reading = [action, []]
+            elif isinstance(action, book.Commit):
+                self.feed(book.Committed(action.write.serial))
 
     def move(self, name, rank):
         if name == "act":
@@ -79,16 +81,17 @@ class World:
             self.published.append(step)
 
     def write(self):
-        whole, read = self.reading
+        order, read = self.reading
+        whole = order.whole
         if len(read) < RANKS:
             read.append(self.slots[len(read)][whole.slot])
             if len(read) == RANKS:
-                self.feed(book.Copied())
+                self.feed(book.Copied(order.serial))
         else:
             assert len(set(read)) == 1 and read[0][0] == whole.step
             self.disk.append(whole.step)
             self.reading = None
-            self.feed(book.Written())
+            self.feed(book.Written(order.serial))
 
 
 NAMES = (

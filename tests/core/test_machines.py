@@ -6,16 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation import Simulation
 
-from regroup.cluster.engine import MemoryEngine
-from regroup.cluster.link import Deposed, Link
-from regroup.core import job
+from regroup.core import job_state as job
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
-from regroup.core.evidence import Death, Raised, RankEvidence
+from regroup.core.evidence import Death, Raised
 from regroup.core.evidence import Testimony as Said
 from regroup.core.faults import parse_fault
-from regroup.core.spec import JobSpec
 
 
 def delays(sim):
@@ -110,34 +107,6 @@ def test_every_counts_from_each_start_of_training_and_after_fires_once():
     assert [at for at, _ in sim.seen(m.Signal)] == [32, 65]
 
 
-def test_a_verdict_waits_for_every_node_and_ignores_an_old_attempt():
-    state = job.Job(JobSpec("id", ("x",)), frozenset("ab"))
-    facts = [
-        ("a", p.Ready(), []),
-        ("b", p.Ready(), [p.StartAttempt]),
-        ("b", p.Trouble(-1), []),
-        ("a", p.Trouble(0), [p.Testify]),
-        ("b", p.Trouble(0), []),
-        ("a", p.Account(0, (RankEvidence(0),)), []),
-        ("b", p.Account(0, (RankEvidence(1, death=Death(42)),)), [p.EndAttempt]),
-        ("b", p.Cleared(0, ()), []),
-        ("a", p.Cleared(0, ()), [p.AttemptOver, p.Finish]),
-    ]
-    for name, fact, expected in facts:
-        state, decisions = job.decide(state, name, fact, 0.0)
-        assert [type(decision) for decision in decisions] == expected
-    assert decisions[-1] == p.Finish("failed", 42)
-
-
-def test_two_leaders_cannot_both_decide():
-    engine = MemoryEngine()
-    one, other = Link(engine, "a"), Link(engine, "b")
-    one.publish(p.StartAttempt(0))
-    with pytest.raises(Deposed):
-        other.publish(p.Stop(15))
-    assert list(other.decisions()) == [p.StartAttempt(0)]
-
-
 RANKS = st.integers(0, 2)
 MOVES = st.one_of(
     st.tuples(st.just("wait"), st.sampled_from([0.1, 1.0, 7.0, 100.0])),
@@ -156,7 +125,11 @@ MOVES = st.one_of(
     st.tuples(
         st.just("feed"),
         st.sampled_from(
-            [*map(n.Signalled, (2, 10, 15)), n.StoreLost(), n.FromWorker(0, m.Died(Death(1)))]
+            [
+                *map(n.Signalled, (2, 10, 15)),
+                n.Broke(0, "the store"),
+                n.FromWorker(0, m.Died(Death(1))),
+            ]
         ),
     ),
 )

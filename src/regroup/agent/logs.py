@@ -6,7 +6,7 @@ import string
 import tempfile
 from typing import NamedTuple
 
-from regroup.core.spec import JobSpec, Refusal
+from regroup.core.spec import JobSpec, Place, Refusal
 
 _STREAMS = ((1, "stdout"), (2, "stderr"))  # Each one's descriptor is also its bit in a mask.
 
@@ -48,12 +48,12 @@ class LogFolders:
                 " name another folder with --log-dir"
             ) from error
 
-    def open_attempt(self, attempt: int) -> tuple[list[RankFiles], list[Teed]]:
+    def open_attempt(self, place: Place) -> tuple[list[RankFiles], list[Teed]]:
         """Makes the folders and files, so that a worker never fails for want of them."""
         spec, logs = self._spec, self._spec.logs
         if not self.root:
             return [RankFiles()] * spec.nproc, []
-        folder = os.path.join(self.root, f"attempt_{attempt}")
+        folder = os.path.join(self.root, f"attempt_{place.attempt}")
         os.makedirs(folder, exist_ok=True)
         filters = {1: logs.stdout_filters, 2: logs.stderr_filters}
         filtered = {fd: os.path.join(folder, f"filtered_{name}.log") for fd, name in _STREAMS}
@@ -66,7 +66,7 @@ class LogFolders:
             os.makedirs(home, exist_ok=True)
             shown = logs.console_ranks is None or rank in logs.console_ranks
             prefix = string.Template(logs.prefix).safe_substitute(
-                role_name=spec.role, local_rank=rank, rank=rank
+                role_name=spec.role, local_rank=rank, rank=place.first + rank
             )
             paths = []
             for fd, name in _STREAMS:

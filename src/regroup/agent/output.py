@@ -4,15 +4,17 @@ import contextlib
 import os
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from regroup.agent.errand import Errands
 from regroup.agent.logs import LogFolders, RankFiles, Teed
 from regroup.agent.tee import Tail
 from regroup.core import protocol as p
-from regroup.core.incident import Incident, Rung
-from regroup.core.spec import JobSpec, Refusal
+from regroup.core.incident import Incident
+from regroup.core.spec import JobSpec, Place, Refusal
 from regroup.core.story import Story, record
 from regroup.report import console, files
-from regroup.report.verdict import notice_lines, recovery_line, straggler_line, verdict_lines
+from regroup.report.verdict import news_lines, verdict_lines
 
 _TEE_S = 0.1
 _FINISH_S = 10.0
@@ -24,6 +26,7 @@ class Output:
         self.story = self._written = Story(run_id=spec.run_id)
         self.folders = LogFolders(spec)
         self.rank_files: list[RankFiles] = []
+        self._first = 0
         self._said: set[str] = set()
         self._tails: list[Tail] = []
         if spec.report:
@@ -46,31 +49,32 @@ class Output:
             self._said.add(lines[0])
         self._console.add(lambda: self._show(lines))
 
-    def open_attempt(self, attempt: int) -> None:
+    def open_attempt(self, place: Place) -> None:
+        self._first = place.first
         try:
-            self.rank_files, teed = self.folders.open_attempt(attempt)
+            self.rank_files, teed = self.folders.open_attempt(place)
         except OSError as error:
             self.say(
-                f"cannot make the log folders of attempt {attempt} in {self.folders.root}"
+                f"cannot make the log folders of attempt {place.attempt} in {self.folders.root}"
                 f" ({error.strerror}); its output goes to the console"
             )
             self.rank_files, teed = [RankFiles()] * self._spec.nproc, []
         self._console.add(lambda: self._follow(teed))
 
-    def note(self, decision: p.Decision, rung: Rung) -> None:
-        story = record(self.story, decision, rung)
-        if story is not self.story:
-            self.story = story
-            self._disk.add(self._write_report)
-        match decision:
+    def note(self, decision: p.Decision, history: bool) -> None:
+        """`history` is from before this node joined, and goes only into the report."""
+        self._keep(record(self.story, decision))
+        if isinstance(decision, p.StartAttempt):
+            self.rank_files = []
+        match None if history else decision:
             case p.AttemptOver(verdict=p.Verdict() as verdict):
                 self._announce(verdict)
-            case p.Recovered():
-                self.say(recovery_line(decision))
-            case p.Notice():
-                self.say(*notice_lines(decision))
-            case p.Straggling():
-                self.say(straggler_line(decision.straggler))
+            case _ if not history and (lines := news_lines(decision)):
+                self.say(*lines)
+
+    def note_stranger(self) -> None:
+        self._keep(replace(self.story, ignored_records=self.story.ignored_records + 1))
+        self.say("ignored a record that is not this job's; the report counts them", once=True)
 
     def close(self) -> None:
         self._disk.finish(_FINISH_S)
@@ -78,10 +82,16 @@ class Output:
         self._console.finish(_FINISH_S)
         self.folders.close()
 
+    def _keep(self, story: Story) -> None:
+        if story is not self.story:
+            self.story = story
+            self._disk.add(self._write_report)
+
     def _announce(self, verdict: p.Verdict) -> None:
         incident = verdict.incident
         lines = verdict_lines(verdict, self._spec.max_restarts)
-        culprit = RankFiles() if incident.rank is None else self.rank_files[incident.rank]
+        ours_by_rank = dict(enumerate(self.rank_files, self._first))
+        culprit = ours_by_rank.get(-1 if incident.rank is None else incident.rank, RankFiles())
         if culprit.stderr not in ("", os.devnull):
             lines[-1] += f" Log: {culprit.stderr}"
         self._console.add(lambda: self._follow([]))

@@ -20,11 +20,13 @@ class Queries:
         spec: JobSpec,
         board: Switchboard,
         story: Callable[[], Story],
+        world_size: Callable[[], int],
         post: Callable[[n.Event], None],
     ) -> None:
         self._spec = spec
         self._board = board
         self._story = story
+        self._world_size = world_size
         self._post = post
         self._started_at = time.monotonic()
         self._waiting: list[tuple[Channel, status.Query]] = []
@@ -44,10 +46,10 @@ class Queries:
     def _answer(self, channel: Channel, ranks: tuple[status.RankStatus, ...]) -> None:
         spec, story = self._spec, self._story()
         answer = status.JobStatus(
-            spec.run_id,
+            story.run_id,
             os.getpid(),
             tuple(clip(word, 1000) for word in spec.command[:100]),
-            spec.nproc,
+            self._world_size() or spec.nproc,
             max(story.attempts - 1, 0),
             len(story.incidents),
             round(time.monotonic() - self._started_at, 1),

@@ -1,109 +1,213 @@
-"""Snapshot memory and its writer. The agent holds the descriptors; `core.ledger` decides."""
+"""Snapshots, as one node takes part in them.
 
-import os
+A rank's word goes by way of the node's buddy to the tally on the first seat, and Grants come
+straight back. On one node all three are this agent.
+"""
+
 import socket
-import time
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from regroup.agent.peers import Peers
+from regroup.agent.shelf import Shelf
 from regroup.agent.switchboard import Switchboard
+from regroup.agent.tally import Tally
 from regroup.agent.template import Template
-from regroup.core import ledger
+from regroup.agent.writers import Writers
+from regroup.core import ledger, parcels, seal
 from regroup.core import messages as m
+from regroup.core import protocol as p
 from regroup.core.errors import StateError
+from regroup.core.ledger import Whole
+from regroup.core.manifest import Sharing
+from regroup.core.membership import Seat, Seats, index_of
 from regroup.core.text import one_line
-from regroup.process import lock, memory
-from regroup.process.channel import Channel
-
-
-@dataclass
-class _Series:
-    """What one State of the script has, over all attempts."""
-
-    ledger: ledger.Ledger
-    slots: tuple[tuple[str, str], ...]  # Two for each rank.
-    opening: set[int] = field(default_factory=set)  # Ranks that have yet to learn of those.
-    writer: Channel | None = None
+from regroup.core.whereabouts import buddy
 
 
 class Snapshots:
     def __init__(
         self,
-        ranks: int,
+        listener: socket.socket | None,
         template: Template,
         board: Switchboard,
         tell: Callable[[int, m.ToProbe], None],
         say: Callable[[str], None],
+        on_broken: Callable[[], None],
+        on_stranger: Callable[[], None],
     ) -> None:
-        self._ranks = ranks
-        self._template = template
-        self._board = board
+        self._alone = listener is None
         self._tell = tell
-        self._say = say
-        self._series: dict[str, _Series] = {}
-        self._locks: dict[bytes, int] = {}
-        self._gone: set[int] = set()
+        self._on_broken = on_broken
+        self._peers = Peers(listener, board, self._take, self._broken, on_stranger)
+        self._tally = Tally(self._peers.send, self._commit, self._learn, say)
+        self._writers = Writers(template, board, self._to_tally)
+        self._shelves: defaultdict[str, Shelf] = defaultdict(Shelf)
+        self._job = self._draft = ""
+        # Of this attempt.
+        self._seats: Seats = ()
+        self._index = 0
+        self._first: dict[str, Whole] = {}  # What it began with.
+        self._newest: dict[str, Whole] = {}
+        self._reported: dict[str, Whole] | None = None
+        self._opening: dict[tuple[str, int], ledger.Grant | None] = {}  # With one that has to wait.
+        self._in_use = self._torn = False
 
     @property
     def writing(self) -> bool:
-        return any(series.ledger.busy for series in self._series.values())
+        return self._tally.writing
 
-    def hear(self, rank: int, about: m.AboutState) -> None:
-        opening = isinstance(about.message, ledger.Open)
-        if isinstance(about.message, ledger.Open):
-            try:
-                self._claim(about.message.directory)
-            except StateError as error:
-                self._tell(rank, m.Granted(about.series, refusal=one_line(str(error))))
-                return
-        if opening and about.series not in self._series:
-            slots = tuple((_new_slot(), _new_slot()) for _ in range(self._ranks))
-            self._series[about.series] = _Series(ledger.Ledger(self._ranks), slots)
-            for gone in self._gone:
-                self._feed(about.series, ledger.Gone(gone))
-        if about.series in self._series:
-            self._series[about.series].opening |= {rank} if opening else set()
-            self._feed(about.series, ledger.FromRank(rank, about.message))
+    def identify(self, name: str, key: bytes) -> None:
+        self._job = seal.seal(key, "directory", b"").hex()
+        self._peers.identify(name, key)
 
-    def note(self, event: ledger.Gone | ledger.NewAttempt | ledger.Flush) -> None:
-        self._gone = self._gone | {event.rank} if isinstance(event, ledger.Gone) else set()
-        for name in self._series:
-            self._feed(name, event)
-
-    def _claim(self, directory: bytes) -> None:
-        directory = directory and os.path.realpath(directory)
-        if directory and directory not in self._locks:
-            self._locks[directory] = lock.claim(os.fsdecode(directory))
-
-    def _feed(self, name: str, event: ledger.Event) -> None:
-        series = self._series[name]
-        series.ledger, actions = ledger.decide(series.ledger, event, time.monotonic())
-        for action in actions:
-            match action:
-                case ledger.Tell():
-                    slots = series.slots if action.rank in series.opening else ()
-                    series.opening.discard(action.rank)
-                    self._tell(action.rank, m.Granted(name, action.grant, slots))
-                case ledger.Write():
-                    self._write(name, series, action.whole)
-                case ledger.Say():
-                    self._say(action.text)
-
-    def _write(self, name: str, series: _Series, whole: ledger.Whole) -> None:
-        if series.writer is None or series.writer.ended:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                self._template.order(m.ForkWriter(), [theirs.fileno()])
-            series.writer = self._board.connect(
-                ours,
-                ledger.Copied | ledger.Written,
-                lambda message, _: self._feed(name, message),
-                lambda: self._feed(name, ledger.WriterLost()),
+    def begin(self, start: p.StartAttempt, index: int | None) -> None:
+        """`index` is this node's seat."""
+        if not self._alone:  # The last attempt's connections go, and what was on its way with them.
+            self._tally.hear("", ledger.Abandon())
+            self._writers.disown()
+        self._seats, self._index = (start.seats, index) if index is not None else ((), 0)
+        self._draft = "writer" if self._alone else f"{self._job[:8]}_{start.attempt}"
+        self._first = {
+            series: replace(kept.whole, foreign=kept.seats != start.seats)
+            for series, kept in start.kept.items()
+        }
+        self._newest, self._reported, self._opening = dict(self._first), None, {}
+        self._in_use, self._torn = bool(start.kept), False
+        wants = [
+            (node, series, want)
+            for series in {*self._shelves, *start.kept}
+            if self._seats
+            for node, want in self._shelves[series].begin(
+                start.kept.get(series), self._seats, self._index
             )
-        settings, slots = series.ledger.settings, tuple(pair[whole.slot] for pair in series.slots)
-        order = m.WriteCheckpoint(whole.step, slots, settings.directory, settings.keep)
-        self._board.send(series.writer, order)
+        ]
+        self._tally.begin(self._seats if index == 0 else (), self._first)
+        self._peers.begin(start.attempt, self._seats)
+        for want in wants:
+            self._peers.send(*want)
+
+    def hear(self, local_rank: int, about: m.AboutState) -> None:
+        series, word, copy = about.series, about.message, b""
+        self._in_use = True
+        known = self._newest.get(series)
+        if isinstance(word, ledger.Open):
+            try:
+                self._writers.claim(word.directory, self._job)
+            except StateError as error:
+                self._tell(local_rank, m.Granted(series, refusal=one_line(str(error))))
+                return
+            self._opening[series, local_rank] = None
+        elif isinstance(word, ledger.Vote) and len(self._seats) > 1 and not word.bound:
+            copy = (
+                b"" if word.unable else self._shelves[series].small_part(local_rank, _free(known))
+            )
+        relay = parcels.Relay(ledger.FromRank(self._seat.first + local_rank, word), known, copy)
+        self._peers.send(buddy(self._seats, self._index), series, relay)
+
+    def rank_died(self, local_rank: int) -> None:
+        gone = parcels.Relay(ledger.Gone(self._seat.first + local_rank))
+        self._peers.send(buddy(self._seats, self._index), "", gone)
+
+    def report(self) -> dict[str, Whole]:
+        """The newest whole snapshots of this attempt. What this node holds of them now stays."""
+        self._reported = dict(self._newest)
+        return {series: w for series, w in self._newest.items() if w != self._first.get(series)}
+
+    def flush(self) -> None:
+        """Have the whole snapshots written, if their loops have directories."""
+        if self._torn:
+            self.abandon("a node that holds a part of it is out of reach")
+        elif self._seats and (self._in_use or self._index == 0):
+            self._to_tally("", ledger.Flush())
+
+    def abandon(self, reason: str) -> None:
+        self._tally.hear("", ledger.Abandon(reason))
+
+    def note_dropped(self, name: str) -> None:
+        if index_of(self._seats, name) is not None:
+            self._tear()
+
+    @property
+    def _seat(self) -> Seat:
+        return self._seats[self._index]
+
+    def _tear(self) -> None:
+        """Something of this attempt will never arrive."""
+        self._torn = True
+        if self.writing:
+            self.flush()
+
+    def _broken(self) -> None:
+        self._tear()
+        if self._in_use:
+            self._on_broken()
+
+    def _to_tally(self, series: str, event: parcels.ToLedger) -> None:
+        if self._seats:
+            self._peers.send(self._seats[0].name, series, event)
+
+    def _take(self, parcel: parcels.Parcel) -> None:
+        series, body = parcel.series, parcel.body
+        match body:
+            case None:
+                pass
+            case parcels.Relay():
+                self._relay(series, body)
+            case ledger.Tell():
+                self._grant(series, body.rank - self._seat.first, body.grant)
+            case ledger.Write():
+                ranks = range(self._seat.member.nproc)
+                slots = tuple(self._shelves[series].path(rank, body.whole.slot) for rank in ranks)
+                self._writers.order(
+                    series, m.WriteShares(body, self._draft, self._seat.first, slots)
+                )
+            case parcels.Want():
+                self._peers.send(parcel.sender, series, self._shelves[series].serve(body))
+            case parcels.Chunk():
+                if want := self._shelves[series].take(body):
+                    self._peers.send(parcel.sender, series, want)
+                for (waiting, local_rank), grant in list(self._opening.items()):
+                    if grant and waiting == series:
+                        self._grant(series, local_rank, grant)
+            case _:
+                self._tally.hear(series, body)
+
+    def _relay(self, series: str, relay: parcels.Relay) -> None:
+        if relay.copy:
+            if self._reported is not None and relay.known != self._reported.get(series):
+                return  # It would overwrite what the job has been told is here.
+            local_rank = relay.word.rank - self._seats[self._index - 1].first
+            self._shelves[series].keep_copy(local_rank, _free(relay.known), relay.copy)
+            if relay.known:
+                self._learn(series, relay.known)
+        self._to_tally(series, relay.word)
+
+    def _learn(self, series: str, whole: Whole) -> None:
+        old = self._newest.get(series)
+        if old is None or (whole.step, not whole.foreign) > (old.step, not old.foreign):
+            self._newest[series] = whole
+            self._shelves[series].drop_fetched()
+
+    def _grant(self, series: str, local_rank: int, grant: ledger.Grant) -> None:
+        shelf, opened = self._shelves[series], None
+        if grant.whole:
+            self._learn(series, grant.whole)
+        if (series, local_rank) in self._opening:
+            if not shelf.is_complete:
+                self._opening[series, local_rank] = grant
+                return
+            del self._opening[series, local_rank]
+            sharing = Sharing(local_rank, self._seat.member.nproc, self._index, len(self._seats))
+            slots = shelf.path(local_rank, 0), shelf.path(local_rank, 1)
+            opened = m.Opened(slots, sharing, *shelf.shares())
+        self._tell(local_rank, m.Granted(series, grant, opened))
+
+    def _commit(self, series: str, commit: ledger.Commit) -> None:
+        self._writers.order(series, m.CommitShares(commit, self._draft))
 
 
-def _new_slot() -> str:
-    return memory.path_of(os.memfd_create("regroup-snapshot"))
+def _free(whole: Whole | None) -> int:
+    return 1 - whole.slot if whole else 0

@@ -1,16 +1,14 @@
 """From flags to a frozen job description, and a notice for each flag that has no effect."""
 
 import argparse
-import ipaddress
 import os
 import re
 import signal
 import sys
-import uuid
 from collections.abc import Mapping
 
-from regroup.cli import machine
-from regroup.cli.parser import seconds
+from regroup.cli import machine, rendezvous
+from regroup.cli.parser import numbers, seconds
 from regroup.core.faults import Fault, parse_fault
 from regroup.core.spec import JobSpec, LogSpec, Mode, Refusal
 
@@ -22,8 +20,6 @@ _NO_MEANING = {
     "start_method": "workers fork from a warm process, unless --cold",
     "event_log_handler": "events are in --report",
     "logs_specs": "logs have torchrun's default layout",
-    "rdzv_conf": "a job on one node has no rendezvous",
-    "local_addr": "a job on one node talks over loopback",
 }
 _IGNORED_VARIABLES = (
     "TORCHELASTIC_ENABLE_FILE_TIMER",
@@ -41,7 +37,7 @@ def describe(
         if getattr(flags, name) not in (None, "")
     ]
     notices += [f"{name} has no effect here" for name in _IGNORED_VARIABLES if name in variables]
-    address, port = _store_address(flags, notices)
+    meeting = rendezvous.describe(flags, variables, notices)
     nproc = _nproc(flags.nproc_per_node or "1")
     mode = _mode(flags)
     python = variables.get("PYTHON_EXEC", sys.executable) if mode != "run-path" else sys.executable
@@ -63,17 +59,18 @@ def describe(
     grace_s = flags.shutdown_timeout
     if grace_s is None:
         grace_s = _seconds(variables, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30.0)
+    most_ranks = nproc + (meeting.cluster.max_nodes - 1) * MAX_RANKS
     spec = JobSpec(
-        run_id=_run_id(flags.rdzv_id),
+        run_id=meeting.run_id,
         command=tuple(command),
         nproc=nproc,
         mode=mode,
         python=python,
         role=flags.role or "default",
-        master_addr=address,
-        master_port=port,
+        master_addr=meeting.master_addr,
+        master_port=meeting.master_port,
         max_restarts=flags.max_restarts or 0,
-        no_restart_on=frozenset(_numbers("--no-restart-on", flags.no_restart_on or [], 1, 255)),
+        no_restart_on=frozenset(numbers("--no-restart-on", flags.no_restart_on or [], 1, 255)),
         hang_timeout_s=flags.hang_timeout,
         grace_s=grace_s,
         unkillable_s=_seconds(variables, "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT", 0) or 10.0,
@@ -85,7 +82,8 @@ def describe(
         cpus=_cpus(flags.numa_binding, nproc),
         logs=_logs(flags, nproc, variables, notices),
         report=os.path.abspath(flags.report) if flags.report else None,
-        faults=tuple(_fault(text, nproc) for text in flags.inject or []),
+        faults=tuple(_fault(text, most_ranks) for text in flags.inject or []),
+        cluster=meeting.cluster,
     )
     return spec, notices
 
@@ -98,12 +96,6 @@ def _mode(flags: argparse.Namespace) -> Mode:
     return "module" if flags.module else "program" if flags.no_python else "script"
 
 
-def _run_id(given: str | None) -> str:
-    if given and not given.isprintable():
-        raise Refusal(f"--rdzv-id {given!r}: use printable characters")
-    return given if given and given != "none" else str(uuid.uuid4())
-
-
 def _nproc(text: str) -> int:
     if text == "cpu":
         return len(os.sched_getaffinity(0))
@@ -111,15 +103,7 @@ def _nproc(text: str) -> int:
         return int(machine.ask_devices(f"--nproc-per-node {text}", "count", text))
     if "," in text:
         raise Refusal(f"--nproc-per-node {text}: give one number")
-    return _numbers("--nproc-per-node", [text], 1, MAX_RANKS)[0]
-
-
-def _numbers(flag: str, lists: list[str], low: int, high: int) -> list[int]:
-    words = [word.strip() for text in lists for word in text.split(",")]
-    for word in words:
-        if not re.fullmatch("[0-9]{1,9}", word) or not low <= int(word) <= high:
-            raise Refusal(f"{flag}: {word!r} is not a whole number from {low} to {high}")
-    return [int(word) for word in words]
+    return numbers("--nproc-per-node", [text], 1, MAX_RANKS)[0]
 
 
 def _seconds(variables: Mapping[str, str], name: str, default: float) -> float:
@@ -127,50 +111,6 @@ def _seconds(variables: Mapping[str, str], name: str, default: float) -> float:
         return seconds(variables[name]) if variables.get(name) else default
     except argparse.ArgumentTypeError as error:
         raise Refusal(f"{name}: {error}") from None
-
-
-def _store_address(flags: argparse.Namespace, notices: list[str]) -> tuple[str, int]:
-    """Where the first attempt's store listens. Port 0 is any free one."""
-    nodes = re.fullmatch("([0-9]{1,9})(?::([0-9]{1,9}))?", flags.nnodes or "1")
-    if not nodes or not 0 < int(nodes[1]) <= int(nodes[2] or nodes[1]):
-        raise Refusal(f"--nnodes {flags.nnodes}: give N or MIN:MAX, with 0 < MIN <= MAX")
-    if int(nodes[2] or nodes[1]) > 1:
-        raise Refusal(f"--nnodes {flags.nnodes}: regroup runs on one node; use torchrun for more")
-    backend = flags.rdzv_backend or "static"
-    if backend not in ("static", "c10d", "etcd", "etcd-v2"):
-        raise Refusal(f"--rdzv-backend {backend}: give static, c10d, etcd or etcd-v2")
-    if flags.rdzv_conf and not all(re.fullmatch("[^=]+=.+", x) for x in flags.rdzv_conf.split(",")):
-        raise Refusal(f"--rdzv-conf {flags.rdzv_conf}: give KEY=VALUE,KEY=VALUE")
-    endpoint = re.fullmatch(r"(\[.+\]|[^:]*)(?::([^:]*))?", flags.rdzv_endpoint or "")
-    if not endpoint:
-        raise Refusal(f"--rdzv-endpoint {flags.rdzv_endpoint}: give HOST:PORT, or [IPv6]:PORT")
-    host, port = flags.master_addr, flags.master_port
-    if flags.rdzv_endpoint:
-        host, port = endpoint[1].strip("[]"), endpoint[2]
-    source = "--rdzv-endpoint's port" if flags.rdzv_endpoint else "--master-port"
-    port = None if port is None else _numbers(source, [str(port)], 0, 65535)[0]
-    if flags.standalone or backend != "static":
-        unused = ("rdzv_endpoint", "master_addr", "master_port", "node_rank")
-        names = [f"--{name.replace('_', '-')}" for name in unused if getattr(flags, name)]
-        names += [f"--rdzv-backend {backend}"] if backend.startswith("etcd") else []
-        if names:
-            notices.append(f"{', '.join(names)}: no effect; one node uses a free port on loopback")
-        return "127.0.0.1", 0
-    if flags.node_rank:
-        raise Refusal(f"--node-rank {flags.node_rank}: a job on one node has only node 0")
-    if flags.rdzv_endpoint and port is None:
-        raise Refusal(f"--rdzv-endpoint {flags.rdzv_endpoint}: add a port, as in HOST:29500")
-    if host and not _is_loopback(host):
-        notices.append(f"the address {host} has no effect: a job on one node talks over loopback")
-        host = None
-    return host or "127.0.0.1", port or 0
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _stop_signals(names: str, notices: list[str]) -> tuple[int, ...]:
@@ -228,9 +168,7 @@ def _logs(
 ) -> LogSpec:
     shown = None
     if flags.local_ranks_filter:
-        shown = frozenset(
-            _numbers("--local-ranks-filter", [flags.local_ranks_filter], 0, MAX_RANKS)
-        )
+        shown = frozenset(numbers("--local-ranks-filter", [flags.local_ranks_filter], 0, MAX_RANKS))
     logs = LogSpec(
         directory=os.path.abspath(flags.log_dir) if flags.log_dir else None,
         redirects=_masks("--redirects", flags.redirects or "0", nproc),

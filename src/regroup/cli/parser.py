@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import math
+import re
 from typing import NoReturn
 
 from regroup.core.spec import Refusal
@@ -38,3 +39,11 @@ def positive_seconds(text: str) -> float:
         if value := seconds(text):
             return value
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def numbers(flag: str, lists: list[str], low: int, high: int) -> list[int]:
+    words = [word.strip() for text in lists for word in text.split(",")]
+    for word in words:
+        if not re.fullmatch("[0-9]{1,9}", word) or not low <= int(word) <= high:
+            raise Refusal(f"{flag}: {word!r} is not a whole number from {low} to {high}")
+    return [int(word) for word in words]

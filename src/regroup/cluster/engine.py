@@ -1,34 +1,50 @@
-"""The small key-value interface through which nodes meet, and its form for one node."""
+"""The small interface through which nodes meet. Keys are relative to the job's id.
 
+An Engine is one connection, for one thread.
+"""
+
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 
+class Unavailable(Exception):
+    """The call may or may not have taken effect, and can be made again."""
+
+
+class Gone(Exception):
+    """What the engine held is lost to us for good."""
+
+
 class Engine(Protocol):
+    local_address: str  # Of this end of the connection.
+
     def get(self, key: str) -> bytes | None: ...
 
-    def put(self, key: str, value: bytes) -> None: ...
+    def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bytes | None:
+        """Store `value` if the key holds `expected`; None is no value. Returns what it holds."""
 
-    def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
-        """Store `value` only if the key holds `expected`; None stands for no value."""
+    def clear(self, prefix: str) -> None:
+        """Remove that key, and those that begin with it if the engine outlives the job."""
 
-    def delete(self, key: str) -> None: ...
+    def follow(self, log: str, start: int) -> Iterator[bytes]:
+        """The values of `entry_key(log, n)` from `start` on, waiting for each."""
+
+    def post(self, box: str, value: bytes) -> None: ...
+
+    def collect(self, box: str) -> Iterator[bytes]:
+        """Take what was posted, in order, waiting for each. A value may come twice."""
+
+    def renew(self, node: str) -> None:
+        """Claim that the node is alive, for the node timeout from now."""
+
+    def retire(self, node: str) -> None: ...
+
+    def alive(self, nodes: Collection[str]) -> set[str]:
+        """A claim may seem to last longer than the node timeout, but never less."""
+
+    def is_deserted(self) -> bool:
+        """Whether the engine holds only what a job that is no more has left."""
 
 
-class MemoryEngine:
-    def __init__(self) -> None:
-        self._values: dict[str, bytes] = {}
-
-    def get(self, key: str) -> bytes | None:
-        return self._values.get(key)
-
-    def put(self, key: str, value: bytes) -> None:
-        self._values[key] = value
-
-    def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bool:
-        if self._values.get(key) != expected:
-            return False
-        self._values[key] = value
-        return True
-
-    def delete(self, key: str) -> None:
-        self._values.pop(key, None)
+def entry_key(log: str, number: int) -> str:
+    return f"{log}/{number:012}"

@@ -32,8 +32,8 @@ def fresh_keys() -> Iterator[None]:
     """Ranks agree on the prefix by counting their blocks."""
     global _prefix
     # torchrun reuses its store after a restart. With several nodes its counts differ among them.
-    one_node = os.environ.get("GROUP_WORLD_SIZE", "1") == "1"
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if one_node else ""
+    agreed = notes.supervised or os.environ.get("GROUP_WORLD_SIZE", "1") == "1"
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if agreed else ""
     outer, _prefix = _prefix, (f"regroup/{attempt}/{next(_blocks)}", itertools.count())
     try:
         yield

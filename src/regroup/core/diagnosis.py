@@ -79,8 +79,8 @@ def amend(incident: Incident, ranks: Sequence[RankEvidence]) -> Incident:
         if (raised := _fatal(group[0])) and raised.traceback != incident.traceback
     )
     incident = replace(incident, other_errors=others)
-    if incident.parties and not alike:
-        return incident  # It was judged on waits, which its victims were the ones to have.
+    if (incident.parties or incident.kind == "node-lost") and not alike:
+        return incident  # It was not judged on how its ranks ended.
     return _with_culprits(incident, {*incident.ranks, *(rank.rank for rank in alike)}, ranks)
 
 
@@ -191,6 +191,8 @@ def left_early(rank: RankEvidence) -> Incident:
 
 
 def _killed(death: Death) -> Incident:
+    if death.fenced:
+        return Incident(kind="node-lost", summary="a node lost touch with the job for a while")
     notes = []
     if death.keeper_lost:
         notes.append("The regroup process that kept this rank was killed, and the rank with it.")

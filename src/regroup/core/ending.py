@@ -29,7 +29,7 @@ STORE_S = 0.25
 
 def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
     if node.phase is not Phase.RUNNING:
-        return node, []
+        return node, [n.CloseStore()] if node.phase is Phase.IDLE else []
     node = _begin(replace(node, verdict=verdict), now)
     reason = _reason(verdict) if verdict else "the attempt was ended"
     allowed = verdict is not None and verdict.then == "restart" and verdict.in_place
@@ -46,6 +46,8 @@ def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
 
 
 def stop(node: Node, signum: int, now: float) -> Step:
+    if node.stop is not None:
+        return node, []  # It was leaving, and now the whole job stops.
     node = replace(node, stop=signum)
     if node.phase is Phase.IDLE:
         return node, []
@@ -55,6 +57,13 @@ def stop(node: Node, signum: int, now: float) -> Step:
     signals = [_signal(node, rank, signum) for rank in node.ranks if not rank.swept]
     dismissals = [n.TellProbes(rank.worker, m.Dismiss()) for rank in node.ranks if rank.probes]
     return node, [n.Say(text), *signals, *dismissals]
+
+
+def dismiss(node: Node, now: float) -> Node:
+    """Ranks that are parked, or still run, have no next attempt to wait for."""
+    if node.phase is Phase.IDLE and all(rank.swept for rank in node.ranks):
+        return node
+    return replace(_begin(node, now), remind_at=math.inf)
 
 
 def kill(node: Node, now: float) -> Step:

@@ -4,8 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
+from msgspec.structs import replace
+
 from regroup.core.record import Record
 from regroup.core.scene import Examined, Scene
+from regroup.core.text import clip
 
 # "own" is a fault of the rank's. The rest are what a rank gets when it is not the cause.
 Nature = Literal["own", "lost-contact", "timed-out", "aborted", "interrupted", "debugger-quit"]
@@ -55,6 +58,7 @@ class Death(Record, frozen=True):
     stack: str = ""  # What faulthandler wrote.
     out_of_memory: bool = False  # The cgroup's count of OOM kills rose in this attempt.
     keeper_lost: bool = False
+    fenced: bool = False  # Its keeper killed it, as the node's claim was about to expire.
 
 
 class RankEvidence(Record, frozen=True):
@@ -65,6 +69,27 @@ class RankEvidence(Record, frozen=True):
     death: Death | None = None
     injected: bool = False
     examined: Examined | None = None
+
+
+def shifted(rank: RankEvidence, by_s: float) -> RankEvidence:
+    """With its moments on another clock, which is that much ahead."""
+    said, death = rank.testimony, rank.death
+    said = replace(
+        said,
+        raised=said.raised and replace(said.raised, at=said.raised.at + by_s),
+        aborted=said.aborted and replace(said.aborted, at=said.aborted.at + by_s),
+        ended_at=said.ended_at and said.ended_at + by_s,
+        left_at=said.left_at and said.left_at + by_s,
+    )
+    return replace(rank, testimony=said, death=death and replace(death, at=death.at + by_s))
+
+
+def shortened(rank: RankEvidence) -> RankEvidence:
+    """Without its scene, and with the ends of its traceback."""
+    raised = rank.testimony.raised
+    raised = raised and replace(raised, traceback=clip(raised.traceback, 200))
+    said = replace(rank.testimony, raised=raised, scene=None)
+    return replace(rank, testimony=said, death=rank.death and replace(rank.death, stack=""))
 
 
 def nature_of(types: Sequence[str], message: str) -> Nature:

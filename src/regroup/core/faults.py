@@ -73,9 +73,9 @@ def arm(plan: Plan, now: float) -> Plan:
     return replace(plan, due=now + (fault.every_s or math.inf))
 
 
-def fire(plan: Plan, now: float, ranks: list[int], seed: str) -> tuple[Plan, int]:
+def fire(plan: Plan, now: float, ranks: int, seed: str) -> tuple[Plan, int]:
     """The plan's next turn, and the rank that this one hits."""
     rank = plan.fault.rank
     if rank is None:
-        rank = random.Random(f"{seed}/{plan.fault}/{plan.fired}").choice(ranks)
+        rank = random.Random(f"{seed}/{plan.fault}").randrange(ranks)
     return arm(replace(plan, fired=plan.fired + 1), now), rank

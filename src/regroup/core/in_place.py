@@ -27,13 +27,16 @@ def next_rung(node: Node) -> Rung:
     return "cold" if node.cold else "warm"
 
 
+def parked_in(node: Node) -> int | None:
+    return next((r.inside.call for r in node.ranks if r.parked and r.inside and not r.swept), None)
+
+
 def reconsider(node: Node, now: float) -> Step:
     """Let a rank go that was meant to stay, and give it the usual time to end."""
     if node.phase is not Phase.ENDING:
         return node, []
-    going = [
-        r for r in node.ranks if r.staying and (node.stop is not None or not can_stay(node, r))
-    ]
+    over = node.stop is not None or node.settle is not None
+    going = [rank for rank in node.ranks if rank.staying and (over or not can_stay(node, rank))]
     ranks = (
         replace(r, staying=False, parked=False, kill_at=now + node.spec.grace_s) for r in going
     )

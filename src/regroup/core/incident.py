@@ -1,11 +1,16 @@
 """One failure, however many ranks it takes down. These are the report's keys."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
 Kind = Literal["exception", "exit", "signal", "hang", "mismatch", "abort", "node-lost"]
 Rung = Literal["in-process", "warm", "cold", "none"]
+
+
+def highest(rungs: Iterable[Rung]) -> Rung:
+    return max(rungs, key=["in-process", "warm", "cold"].index)
 
 
 class OtherError(msgspec.Struct, frozen=True):

@@ -28,11 +28,13 @@ def testify(node: Node, order: p.Testify, now: float) -> Step:
     # Only what a timeout or a broken transport hides is worth delaying a restart for.
     deep = any(map(_hides_cause, node.ranks))
     asker = node.inquiry is not None and node.inquiry.for_user
-    inquiry = Inquiry(now, deep, deep, order.linger, for_verdict=True, for_user=asker)
+    inquiry = Inquiry(now, deep, deep, order, for_user=asker)
     return _ask(replace(node, troubled=True), inquiry)
 
 
 def look(node: Node, order: p.Look, now: float) -> Step:
+    if node.phase is Phase.IDLE:  # Its ranks are done, and others may be waiting for them.
+        return node, [n.TellJob(p.Survey(node.attempt, node.evidence))]
     if node.phase is not Phase.RUNNING or node.troubled:
         return node, []  # The job will hear of the trouble, or has.
     asker = node.inquiry is not None and node.inquiry.for_user
@@ -47,28 +49,34 @@ def query(node: Node, now: float) -> Step:
     return _ask(node, Inquiry(now, deep=True, for_user=True))
 
 
+def failed_after(node: Node) -> int | None:
+    """How many collectives the ranks that have failed by their own fault had made."""
+    suspects = (rank.testimony for rank in node.evidence if is_suspect(rank))
+    return max((said.collectives for said in suspects if said.status), default=None)
+
+
 def deadline(node: Node) -> float:
     inquiry = node.inquiry
     if inquiry is None or inquiry.read:
         return math.inf
     if inquiry.examined_at is not None:
         return inquiry.examined_at + DUMP_S
-    explained = not inquiry.for_verdict or any(
-        is_suspect(rank.evidence) or _hides_cause(rank) for rank in node.ranks
-    )
-    suspects = [rank.testimony for rank in node.evidence if is_suspect(rank)]
-    failed_after = [said.collectives for said in suspects if said.status and inquiry.linger]
-    linger = max(failed_after, default=None)
+    order, linger = inquiry.testify, None
+    explained = order is None or order.explained
+    explained = explained or any(is_suspect(r.evidence) or _hides_cause(r) for r in node.ranks)
+    if order and order.linger:
+        counts = (failed_after(node), order.failed_after)
+        linger = max((count for count in counts if count is not None), default=None)
     patience_s = max(_patience_s(rank, explained, linger) for rank in node.ranks)
     # A rank that is just about to enter the restartable function can then keep its process too.
     entering = any(r.inside for r in node.ranks) and any(map(_may_enter, node.ranks))
-    return inquiry.since + max(patience_s, LINGER_S * (inquiry.for_verdict and entering))
+    return inquiry.since + max(patience_s, LINGER_S * (order is not None and entering))
 
 
 def conclude(node: Node, now: float) -> Step:
     inquiry = node.inquiry
     if inquiry and node.phase is not Phase.RUNNING:
-        return _answer(node, replace(inquiry, for_verdict=False, for_watch=False), node.evidence)
+        return _answer(node, replace(inquiry, testify=None, for_watch=False), node.evidence)
     if inquiry is None or now < deadline(node):
         return node, []
     silent = [
@@ -101,7 +109,7 @@ def examined(node: Node, found: n.Examinations) -> Step:
 
 def _answer(node: Node, inquiry: Inquiry, evidence: tuple[RankEvidence, ...]) -> Step:
     answers: list[n.Action] = []
-    if inquiry.for_verdict:
+    if inquiry.testify:
         answers.append(n.TellJob(p.Account(node.attempt, evidence)))
     if inquiry.for_watch:
         answers.append(n.TellJob(p.Survey(node.attempt, evidence)))

@@ -1,269 +1,198 @@
-"""The job's state machine: the verdict, the attempt number and the budget. The leader runs it.
+"""The job's state machine: the verdict, the attempt number, the budget and the membership.
 
-    WAITING --every node Ready, back-off over--> RUNNING --Trouble--> JUDGING
-       ^                                            |                    | every node's Account
-       |                                            | all Cleared        v
-       |                                            +-----> OVER <--- ENDING
-       +------------------- every node Cleared, budget left -------------+
+    WAITING --enough nodes, back-off over--> RUNNING --Trouble--> JUDGING
+     |  ^                                     |    |                 | every node's Account
+     |  +------------- all Cleared -----------+    | a hang, a stop, v
+     v  +------------- all Cleared ------------    +-- a node ---> ENDING
+    OVER                                               lost or come
 
-A hang that `watch` finds leads from RUNNING straight to ENDING. A stop leads from any phase
-through ENDING to OVER.
+The leader runs it. A fact is first noted; then the rules of the phase are asked until none has
+anything to decide. So a new leader needs only the facts that still stand, in any order of nodes.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from enum import Enum, auto
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from regroup.core import hangs, stragglers, watch
+from regroup.core import judging, membership, starting, stragglers, watch
 from regroup.core import protocol as p
-from regroup.core.diagnosis import amend, diagnose, diagnose_stop
-from regroup.core.evidence import RankEvidence
-from regroup.core.incident import Incident
-from regroup.core.record import Record
-from regroup.core.spec import JobSpec
-from regroup.core.stragglers import Pace
-from regroup.core.watch import Watch
+from regroup.core.incident import Incident, highest
+from regroup.core.job_state import Job, Phase, Step, decided, ranks_of
 
-# An attempt made progress if it ran this long, or if a rank finished more collectives than
-# setting up a model takes.
-PROGRESS_S = 10.0
-PROGRESS_COLLECTIVES = 8
-BACK_OFF_FROM = 3
-MAX_BACK_OFF_S = 30.0
-
-
-class Phase(Enum):
-    WAITING = auto()
-    RUNNING = auto()
-    JUDGING = auto()
-    ENDING = auto()
-    OVER = auto()
-
-
-class Job(Record, frozen=True):
-    spec: JobSpec
-    nodes: frozenset[str]
-    phase: Phase = Phase.WAITING
-    attempt: int = -1
-    restarts: int = 0
-    restart_at: float = math.inf
-    started_at: float = 0.0
-    failed_at: float = 0.0
-    ready: frozenset[str] = frozenset()
-    training: Mapping[str, p.Training] = {}
-    returned: frozenset[str] = frozenset()
-    accounts: Mapping[str, p.Account] = {}
-    cleared: Mapping[str, p.Cleared] = {}
-    verdict: p.Verdict | None = None  # Of this attempt.
-    last: Incident | None = None  # The newest incident that a restart followed.
-    streak: int = 0  # How often running `last` has come with no progress in between.
-    stop: int | None = None
-    watch: Watch = Watch(None)
-    paces: Mapping[int, Pace] = {}
-    stragglers: frozenset[int] = frozenset()  # Those that have been named.
-
-    @property
-    def deadline(self) -> float:
-        """When the job next needs a `tick`."""
-        if self.phase is Phase.RUNNING:
-            return self.watch.deadline
-        return self.restart_at if self.phase is Phase.WAITING else math.inf
-
-
-Step = tuple[Job, list[p.Decision]]
+GROW_AFTER_S = 1.0  # So that nodes that come together cost one restart.
+_RIVAL_S = 1.5  # Node timeouts for which a launcher waits for its predecessor to expire.
 
 
 def decide(job: Job, node: str, fact: p.Fact, now: float) -> Step:
     """Take one fact from one node."""
-    if job.phase is Phase.OVER:
+    if job.phase is Phase.OVER or node in job.gone:
         return job, []
-    match fact:
-        case p.StopAsked():
-            return _stop(job, fact.signum)
-        case p.Broken():
-            return _finish(job, "failed", fact.status)
-        case p.Ready():
-            job = replace(job, ready=job.ready | {node})
-            return _start(job, now) if job.ready == job.nodes and job.attempt < 0 else (job, [])
-    if fact.attempt != job.attempt or job.phase is Phase.WAITING:
-        return job, []  # Late news of an attempt that is over.
-    match job.phase, fact:
-        case Phase.RUNNING, p.Training():
-            return _training(replace(job, training={**job.training, node: fact}), now)
-        case Phase.RUNNING, p.Stalled():
-            return tick(replace(job, watch=watch.stalled(job.watch, node, fact, now)), now)
-        case Phase.RUNNING, p.Survey():
-            return _surveyed(job, {**job.watch.surveys, node: fact}, now)
-        case Phase.RUNNING, p.Returned():
-            returned = job.returned | {node}
-            if returned | job.cleared.keys() != job.nodes:
-                return replace(job, returned=returned), []
-            return replace(job, returned=frozenset()), [p.Release(job.attempt)]
-        case Phase.RUNNING, p.Paces():
-            return _paced(replace(job, paces=stragglers.add(job.paces, fact.ranks)))
-        case Phase.RUNNING, p.Trouble(incident=None):
-            linger = job.restarts >= job.spec.max_restarts
-            job = replace(job, phase=Phase.JUDGING, failed_at=now)
-            return job, [p.Testify(job.attempt, linger)]
-        case Phase.RUNNING, p.Trouble(incident=Incident() as incident):
-            return _judge(replace(job, failed_at=now), incident, now)
-        case Phase.RUNNING | Phase.JUDGING, p.Unfaithful():
-            return replace(job, phase=Phase.ENDING), [p.EndAttempt(job.attempt, None)]
-        case Phase.JUDGING, p.Account():
-            job = replace(job, accounts={**job.accounts, node: fact})
-            if job.accounts.keys() != job.nodes:
-                return job, []
-            ranks = _ranks(job.accounts)
-            cause = diagnose(ranks)
-            behind = hangs.find_fatal_mismatch(ranks) or watch.timed_out(job.watch, ranks, cause)
-            return _judge(job, behind or cause, now)
-        case _, p.Cleared():
-            return _cleared(replace(job, cleared={**job.cleared, node: fact}), now)
-    return job, []
+    return _then_tick(_note(job, node, fact, now), now)
+
+
+def expire(job: Job, nodes: Iterable[str], now: float) -> Step:
+    """These nodes have been silent for the node timeout."""
+    drops = [p.Dropped(job.roster[name]) for name in nodes if name in job.roster]
+    return _then_tick(decided(job, now, *drops), now) if job.phase is not Phase.OVER else (job, [])
 
 
 def tick(job: Job, now: float) -> Step:
-    if now < job.deadline:
+    decisions: list[p.Decision] = []
+    while job.phase is not Phase.OVER:
+        job, more = _admit(replace(job, wake_at=math.inf), now)
+        if not more:
+            job, more = _RULES[job.phase](job, now)
+        if not more:
+            return job, decisions
+        decisions += more
+    return replace(job, wake_at=math.inf), decisions
+
+
+def _then_tick(step: Step, now: float) -> Step:
+    job, more = tick(step[0], now)
+    return job, step[1] + more
+
+
+def _note(job: Job, node: str, fact: p.Fact, now: float) -> Step:
+    if isinstance(fact, p.Ready):
+        job = replace(job, store_ports={**job.store_ports, node: fact.store_port})
+        if node in job.roster or node in job.knocking:
+            return job, []
+        return replace(job, knocking={**job.knocking, node: (fact.member, now)}), []
+    if node not in job.roster:
         return job, []
-    if job.phase is Phase.WAITING:
-        return _start(job, now)
-    looking, look = watch.look(job.watch, job.attempt, now)
-    return replace(job, watch=looking), [look]
+    if isinstance(fact, p.StopAsked):
+        return _stop(job, node, fact.signum, now)
+    if isinstance(fact, p.Broken):
+        return decided(job, now, p.Finish("failed", fact.status))
+    if fact.attempt != job.attempt or node not in job.seated:
+        return job, []  # Late news of an attempt that is over.
+    match job.phase, fact:
+        case Phase.RUNNING, p.Training():
+            return replace(job, training={**job.training, node: fact}), []
+        case Phase.RUNNING, p.Stalled():
+            return replace(job, watch=watch.stalled(job.watch, node, fact, now)), []
+        case Phase.RUNNING, p.Survey():
+            surveys = {**job.watch.surveys, node: fact}
+            return replace(job, watch=replace(job.watch, surveys=surveys)), []
+        case Phase.RUNNING, p.Returned():
+            return replace(job, returned=job.returned | {node}), []
+        case Phase.RUNNING, p.Paces():
+            return _paced(replace(job, paces=stragglers.add(job.paces, fact.ranks)), now)
+        case Phase.RUNNING, p.Trouble() if job.leaving:
+            return decided(job, now, p.EndAttempt(job.attempt, None))
+        case Phase.RUNNING, p.Trouble(incident=Incident() as incident):
+            return judging.judge(job, incident, now)
+        case Phase.RUNNING, p.Trouble():
+            linger = job.restarts >= job.spec.max_restarts
+            order = p.Testify(job.attempt, linger, fact.explained, fact.failed_after)
+            return decided(job, now, order)
+        case Phase.RUNNING | Phase.JUDGING, p.Unfaithful():
+            return decided(job, now, p.EndAttempt(job.attempt, None))
+        case Phase.JUDGING, p.Account():
+            return replace(job, accounts={**job.accounts, node: fact}), []
+        case _, p.Cleared():
+            return replace(job, cleared={**job.cleared, node: fact}), []
+        case _, p.Settled() if job.settle and job.settle.save == fact.save:
+            return replace(job, settled=job.settled | {node}), []
+    return job, []
 
 
-def _ranks(answers: Mapping[str, p.Account | p.Survey | p.Cleared]) -> list[RankEvidence]:
-    return [rank for answer in answers.values() for rank in answer.ranks]
+def _admit(job: Job, now: float) -> Step:
+    for name, (member, since) in job.knocking.items():
+        reason = membership.objection(member, job.spec.terms, job.roster, job.attempt >= 0)
+        if not reason and (rival := membership.rival(member, job.roster)):
+            refuse_at = since + _RIVAL_S * job.spec.cluster.node_timeout_s
+            if now < refuse_at:
+                job = replace(job, wake_at=min(job.wake_at, refuse_at))
+                continue
+            reason = f"node {rival} has --node-rank {rival.node_rank} too; give each node its own"
+        job = replace(job, knocking={k: knock for k, knock in job.knocking.items() if k != name})
+        return decided(job, now, p.Refused(name, reason) if reason else p.Admitted(member))
+    return job, []
 
 
-def _evidence(job: Job) -> Sequence[RankEvidence]:
-    """What this attempt's verdict rests on."""
-    return _ranks(job.accounts) or job.watch.evidence
-
-
-def _start(job: Job, now: float) -> Step:
-    job = replace(
-        job,
-        phase=Phase.RUNNING,
-        attempt=job.attempt + 1,
-        watch=Watch(job.spec.hang_timeout_s, familiar=job.watch.familiar),
-        paces={},
-        started_at=now,
-        training={},
-        returned=frozenset(),
-        accounts={},
-        cleared={},
-        verdict=None,
-    )
-    return job, [p.StartAttempt(job.attempt)]
-
-
-def _training(job: Job, now: float) -> Step:
-    if job.training.keys() != job.nodes or not job.last or job.last.attempt != job.attempt - 1:
+def _stop(job: Job, node: str, signum: int, now: float) -> Step:
+    """The node leaves alone if the job can go on without it."""
+    if job.result or node in job.leaving:
         return job, []
-    rungs = [fact.rung for fact in job.training.values()]
-    rung = max(rungs, key=["in-process", "warm", "cold"].index)
-    return job, [p.Recovered(job.last.attempt, rung, now - job.failed_at)]
+    cluster, member = job.spec.cluster, job.roster[node]
+    staying = len(job.roster) - len(job.leaving) - 1
+    elastic = cluster.min_nodes < cluster.max_nodes
+    if member.hosts_engine and staying:
+        remark = p.Remark(f"node {member} was told to stop, and it hosts the job's store")
+        return decided(job, now, remark, p.Stop(signum))
+    if staying < (1 if elastic or node not in job.seated else cluster.min_nodes):
+        return decided(job, now, p.Stop(signum))
+    if node not in job.seated or (job.phase is Phase.RUNNING and node in job.cleared):
+        return decided(job, now, p.Dropped(member, signum))
+    return decided(job, now, p.Stop(signum, node))
 
 
-def _surveyed(job: Job, surveys: Mapping[str, p.Survey], now: float) -> Step:
-    if surveys.keys() != job.nodes:
-        return replace(job, watch=replace(job.watch, surveys=surveys)), []
-    weighed, finding = watch.weigh(job.watch, _ranks(surveys), now)
-    job = replace(job, watch=weighed)
-    if isinstance(finding, Incident):
-        return _judge(replace(job, failed_at=now), finding, now)
-    return job, [finding] if finding else []
-
-
-def _paced(job: Job) -> Step:
+def _paced(job: Job, now: float) -> Step:
+    if len(job.paces) < membership.world_size(job.seats):
+        return job, []
     straggler = stragglers.find(job.paces, job.attempt)
     if straggler is None or straggler.rank in job.stragglers:
         return job, []
-    return replace(job, stragglers=job.stragglers | {straggler.rank}), [p.Straggling(straggler)]
+    return decided(job, now, p.Straggling(straggler))
 
 
-def _judge(job: Job, incident: Incident, now: float) -> Step:
-    incident = replace(incident, attempt=job.attempt)
-    restartable = any(rank.testimony.restartable for rank in _evidence(job))
-    if not incident.restartable:
-        verdict = p.Verdict(incident, "user-quit", job.restarts)
-    elif incident.status in job.spec.no_restart_on:
-        verdict = p.Verdict(incident, "status-listed", job.restarts)
-    elif job.restarts >= job.spec.max_restarts:
-        verdict = p.Verdict(incident, "budget-spent", job.restarts, in_place=restartable)
-    else:
-        streak = job.streak + 1 if _is_repeat(job, incident, now) else 1
-        job = replace(job, restarts=job.restarts + 1, last=incident, streak=streak)
-        # A failure that two restarts in place have not cured may lie in what the process keeps.
-        in_place = streak < BACK_OFF_FROM
-        verdict = p.Verdict(incident, "restart", job.restarts, _back_off_s(streak), in_place)
-    return replace(job, phase=Phase.ENDING, verdict=verdict), [p.EndAttempt(job.attempt, verdict)]
+def _running(job: Job, now: float) -> Step:
+    if job.lost:
+        return judging.judge(job, judging.cause(job), now)
+    if job.leaving:  # The others run on through its grace, in case they are told to stop too.
+        gone = any(name in job.cleared for name in job.leaving)
+        return decided(job, now, p.EndAttempt(job.attempt, None)) if gone else (job, [])
+    if job.all_in(job.cleared):
+        return decided(job, now, p.AttemptOver(job.attempt, None, succeeded=True))
+    if job.returned and job.all_in(job.returned.union(job.cleared)):
+        return replace(job, returned=frozenset()), [p.Release(job.attempt)]
+    if job.recovering and job.all_in(job.training):
+        rung = highest(fact.rung for fact in job.training.values())
+        return decided(job, now, p.Recovered(job.attempt - 1, rung, now - job.failed_at))
+    if _can_grow(job):
+        if now >= job.joined_at + GROW_AFTER_S:
+            remark = p.Remark("a node has come; restarting to take it in")
+            return decided(job, now, remark, p.EndAttempt(job.attempt, None))
+        job = replace(job, wake_at=min(job.wake_at, job.joined_at + GROW_AFTER_S))
+    return _watching(job, now)
 
 
-def _is_repeat(job: Job, incident: Incident, now: float) -> bool:
-    last = job.last
-    if last is None or incident.injected or last.summary != incident.summary:
-        return False
-    # When all ranks meet one outage, chance picks the first. An exception's words then suffice.
-    if last.rank != incident.rank and len(last.ranks) < 2 and len(incident.ranks) < 2:
-        return False
-    collectives = max((rank.testimony.collectives for rank in _evidence(job)), default=0)
-    return now - job.started_at < PROGRESS_S and collectives < PROGRESS_COLLECTIVES
+def _can_grow(job: Job) -> bool:
+    """Not in the middle of a restart, nor when the work is nearly done."""
+    room = len(job.seats) < min(len(job.roster), job.spec.cluster.max_nodes)
+    return room and job.all_in(job.training) and not (job.pinned or job.cleared or job.returned)
 
 
-def _back_off_s(streak: int) -> float:
-    if streak < BACK_OFF_FROM:
-        return 0.0
-    return min(2.0 ** min(streak - BACK_OFF_FROM, 10), MAX_BACK_OFF_S)
+def _watching(job: Job, now: float) -> Step:
+    if job.watch.looking and job.all_in(job.watch.surveys):
+        weighed, finding = watch.weigh(job.watch, ranks_of(job.watch.surveys), now)
+        job = replace(job, watch=weighed)
+        if isinstance(finding, Incident):
+            return judging.judge(job, finding, now)
+        if finding:
+            return job, [finding]
+    if now >= job.watch.deadline:
+        looking, look = watch.look(job.watch, job.attempt, now)
+        return replace(job, watch=looking), [look]
+    return replace(job, wake_at=min(job.wake_at, job.watch.deadline)), []
 
 
-def _stop(job: Job, signum: int) -> Step:
-    if job.stop is not None:
+def _judging(job: Job, now: float) -> Step:
+    return judging.judge(job, judging.cause(job), now) if job.all_in(job.accounts) else (job, [])
+
+
+def _ending(job: Job, now: float) -> Step:
+    if not job.all_in(job.cleared):
         return job, []
-    job = replace(job, stop=signum)
-    if job.phase is Phase.WAITING:
-        job, decisions = _finish(job, "stopped", 128 + signum)
-        return job, [p.Stop(signum), *decisions]
-    return replace(job, phase=Phase.ENDING), [p.Stop(signum)]
+    return decided(job, now, p.AttemptOver(job.attempt, judging.final_verdict(job)))
 
 
-def _cleared(job: Job, now: float) -> Step:
-    if job.cleared.keys() != job.nodes:
-        return job, []
-    if job.phase is not Phase.ENDING:
-        return _finish(job, "succeeded", 0)
-    verdict = _final_verdict(job)
-    if job.stop is not None:
-        job, decisions = _finish(job, "stopped", 128 + job.stop)
-    elif verdict and verdict.then != "restart":
-        job, decisions = _finish(job, "failed", verdict.incident.status)
-    else:
-        job = replace(
-            job, phase=Phase.WAITING, restart_at=now + (verdict.delay_s if verdict else 0)
-        )
-        job = replace(job, last=verdict.incident) if verdict else job
-        over = p.AttemptOver(job.attempt, verdict)
-        job, decisions = tick(job, now)
-        return job, [over, *decisions]
-    return job, [p.AttemptOver(job.attempt, verdict), *decisions]
-
-
-def _final_verdict(job: Job) -> p.Verdict | None:
-    ranks, verdict = _ranks(job.cleared), job.verdict
-    if verdict:
-        verdict = replace(verdict, incident=amend(verdict.incident, ranks))
-    if job.stop is None:
-        return verdict
-    # A scheduler signals every process, so a rank can die of the stop before we hear of it.
-    if verdict and verdict.incident.status != 128 + job.stop:
-        return replace(verdict, then="stop")
-    incident = diagnose_stop(ranks)
-    if incident is None:
-        return None
-    return p.Verdict(replace(incident, attempt=job.attempt), "stop", job.restarts)
-
-
-def _finish(job: Job, outcome: p.Outcome, status: int) -> Step:
-    return replace(job, phase=Phase.OVER), [p.Finish(outcome, status)]
+_RULES = {
+    Phase.WAITING: starting.advance,
+    Phase.RUNNING: _running,
+    Phase.JUDGING: _judging,
+    Phase.ENDING: _ending,
+}

@@ -3,7 +3,7 @@
 Each rank has two slots. A rank fills one, votes, and may not write again until it has a Grant. A
 step is whole once every rank has voted for it, and only then do Grants go out, for the other slot.
 So the whole step is never touched until a newer one has taken its place, whoever dies when. The
-writer reads the whole step's slot, and Grants for that slot wait until it has its copy.
+writers, one a node, read the whole step's slot, and Grants for it wait for their copies.
 """
 
 import math
@@ -37,6 +37,7 @@ class Vote(Record, frozen=True):
     last: bool = False  # The loop is over, and the rank waits until this is on disk.
     saved: bool = False  # It came from disk, or is the untrained start.
     unable: str = ""  # Why the rank has no share after all.
+    bound: bool = False  # Its share has shards, or is too large for another node to keep a copy.
 
 
 class Close(Record, frozen=True):
@@ -52,19 +53,43 @@ class FromRank(Record, frozen=True):
     message: Open | Vote | Close
 
 
+class Whole(Record, frozen=True):
+    step: int
+    slot: int
+    bound: bool = False  # Only the very nodes that took it can restore it.
+    lasting: bool = False  # Its loop has a directory.
+    foreign: bool = False  # Other seats took it, so it cannot be written as it lies.
+
+
 class NewAttempt(Record, frozen=True):
-    pass
+    ranks: int
+    nodes: int = 1
+    whole: Whole | None = None
 
 
 class Flush(Record, frozen=True):
-    """The job is over."""
+    """The whole step is wanted on disk."""
+
+
+class Abandon(Record, frozen=True):
+    """The write that is under way or wanted will not be finished."""
+
+    reason: str = ""
 
 
 class Copied(Record, frozen=True):
-    pass
+    serial: int
 
 
 class Written(Record, frozen=True):
+    """One node's shares."""
+
+    serial: int
+    error: str = ""
+
+
+class Committed(Record, frozen=True):
+    serial: int
     error: str = ""
 
 
@@ -72,12 +97,8 @@ class WriterLost(Record, frozen=True):
     pass
 
 
-Event = WriterLost | FromRank | Gone | NewAttempt | Flush | Copied | Written
-
-
-class Whole(Record, frozen=True):
-    step: int
-    slot: int
+FromWriter = Copied | Written | Committed
+Event = FromRank | Gone | NewAttempt | Flush | Abandon | FromWriter | WriterLost
 
 
 class Grant(Record, frozen=True):
@@ -92,18 +113,32 @@ class Tell(Record, frozen=True):
 
 
 class Write(Record, frozen=True):
+    """For every node."""
+
+    serial: int
     whole: Whole
+    directory: bytes
+
+
+class Commit(Record, frozen=True):
+    """Make the shares a checkpoint or, after an error, remove them."""
+
+    write: Write
+    ranks: int
+    keep: int
+    error: str
 
 
 class Say(Record, frozen=True):
     text: str
 
 
-Action = Tell | Write | Say
+Action = Tell | Write | Commit | Say
 
 
 class Ledger(Record, frozen=True):
     ranks: int
+    nodes: int = 1
     settings: Open = Open(0)
     whole: Whole | None = None
     interval: int = 1
@@ -113,8 +148,11 @@ class Ledger(Record, frozen=True):
     owed: frozenset[int] = frozenset()  # Ranks that are due a Grant.
     hold: bool = False  # They get it only once the whole step is on disk.
     wanted: bool = False  # The whole step should be written as soon as the writer is free.
-    writing: Whole | None = None
-    copying: bool = False
+    writing: Write | None = None
+    writes: int = 0
+    copying: int = 0  # Nodes that have yet to copy it, and to write it.
+    unwritten: int = 0
+    error: str = ""
     retried: bool = False
     settled_step: int | None = None  # The newest that is on disk, or that could not be written.
     since: float = 0.0
@@ -127,7 +165,8 @@ class Ledger(Record, frozen=True):
 
     @property
     def unsaved(self) -> bool:
-        return bool(self.settings.directory and self.whole and self.whole.step != self.settled_step)
+        whole = self.whole
+        return bool(self.settings.directory and whole and whole.step != self.settled_step)
 
     @property
     def busy(self) -> bool:
@@ -154,34 +193,54 @@ def _note(ledger: Ledger, event: Event, now: float) -> tuple[Ledger, list[Action
         case Gone():
             ledger = replace(ledger, closed={**ledger.closed, event.rank: math.inf})
         case NewAttempt():
+            ledger = replace(ledger, ranks=event.ranks, nodes=event.nodes, whole=event.whole)
             ledger = replace(ledger, loops={}, closed={}, votes={}, owed=frozenset(), hold=False)
         case Flush():
             ledger = replace(ledger, wanted=True)
-        case Copied():
-            ledger = replace(ledger, copying=False)
+        case Abandon():
+            lost = ledger.whole if ledger.unsaved and event.reason else None
+            said = _failed(lost.step, event.reason) if lost else []
+            return replace(ledger, writing=None, wanted=False, save_at=now), said
         case WriterLost() if ledger.writing and not ledger.retried:
-            ledger = replace(ledger, writing=None, copying=False, wanted=True, retried=True)
-        case WriterLost():
-            return _note(ledger, Written("its writer was killed twice"), now)
-        case Written() if ledger.writing:
-            # Often at first, for short jobs; never so often that the disk is kept busy.
-            pause_s = min(max((now - ledger.since) / 4, 1.0), _MAX_BETWEEN_SAVES_S)
-            save_at = now + max(pause_s, (now - ledger.began_at) / _DISK_SHARE)
-            step = ledger.writing.step
-            ledger = replace(ledger, writing=None, copying=False, retried=False)
-            ledger = replace(ledger, settled_step=step, save_at=save_at)
-            if event.error:
-                kept = "the older checkpoints are kept"
-                return ledger, [
-                    Say(f"cannot write the checkpoint of step {step}: {event.error}; {kept}")
-                ]
+            ledger = replace(ledger, writing=None, wanted=True, retried=True)
+        case WriterLost() if ledger.writing:
+            return _settled(ledger, ledger.writing, "its writer was killed twice", now)
+        case Copied() | Written() | Committed() if ledger.writing and event.serial == ledger.writes:
+            return _from_writer(ledger, ledger.writing, event, now)
     return ledger, []
 
 
+def _from_writer(
+    ledger: Ledger, write: Write, event: FromWriter, now: float
+) -> tuple[Ledger, list[Action]]:
+    if isinstance(event, Copied):
+        return replace(ledger, copying=ledger.copying - 1), []
+    if isinstance(event, Committed):
+        return _settled(ledger, write, event.error, now)
+    ledger = replace(ledger, unwritten=ledger.unwritten - 1, error=ledger.error or event.error)
+    commit = Commit(write, ledger.ranks, ledger.settings.keep, ledger.error)
+    return ledger, [] if ledger.unwritten else [commit]
+
+
+def _settled(ledger: Ledger, write: Write, error: str, now: float) -> tuple[Ledger, list[Action]]:
+    # Often at first, for short jobs; never so often that the disk is kept busy.
+    pause_s = min(max((now - ledger.since) / 4, 1.0), _MAX_BETWEEN_SAVES_S)
+    save_at = now + max(pause_s, (now - ledger.began_at) / _DISK_SHARE)
+    step = write.whole.step
+    ledger = replace(ledger, writing=None, retried=False, settled_step=step, save_at=save_at)
+    return ledger, _failed(step, error) if error else []
+
+
+def _failed(step: int, why: str) -> list[Action]:
+    return [
+        Say(f"cannot write the checkpoint of step {step}: {why}; the older checkpoints are kept")
+    ]
+
+
 def _count(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
-    votes = list(ledger.votes.values())
-    if not votes:
+    if not ledger.votes or (len(ledger.votes) < ledger.ranks and not ledger.closed):
         return ledger, []
+    votes = list(ledger.votes.values())
     if len(votes) < ledger.ranks:
         loop = min(ledger.loops.get(rank, 0) for rank in ledger.votes)
         left = (rank for rank, last in ledger.closed.items() if last >= loop)
@@ -192,10 +251,11 @@ def _count(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
         return _call_off(ledger, "the ranks are at different steps; give all the same `every`")
     vote, step_s = votes[0], max(vote.step_s for vote in votes)
     pause_s = max(vote.pause_s for vote in votes)
+    bound = any(vote.bound for vote in votes)
     timed = ledger.settings.timed_saves and now >= ledger.save_at
     ledger = replace(
         ledger,
-        whole=Whole(vote.step, ledger.free_slot),
+        whole=Whole(vote.step, ledger.free_slot, bound, bool(ledger.settings.directory)),
         interval=max(math.ceil(pause_s / (TIME_SHARE * step_s)), 1) if step_s else 1,
         votes={},
         owed=ledger.owed | ledger.votes.keys(),
@@ -220,14 +280,16 @@ def _call_off(ledger: Ledger, reason: str) -> tuple[Ledger, list[Action]]:
 def _write(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
     if ledger.writing or not ledger.wanted:
         return ledger, []
-    if not (ledger.unsaved and ledger.whole):
+    if not (ledger.unsaved and ledger.whole) or ledger.whole.foreign:
         return replace(ledger, wanted=False), []
-    started = replace(ledger, writing=ledger.whole, copying=True, wanted=False, began_at=now)
-    return replace(started, save_at=math.inf), [Write(ledger.whole)]
+    write = Write(ledger.writes + 1, ledger.whole, ledger.settings.directory)
+    ledger = replace(ledger, writing=write, writes=write.serial, wanted=False, error="")
+    ledger = replace(ledger, copying=ledger.nodes, unwritten=ledger.nodes)
+    return replace(ledger, began_at=now, save_at=math.inf), [write]
 
 
 def _grant(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
-    being_read = ledger.copying and ledger.writing and ledger.writing.slot == ledger.free_slot
+    being_read = ledger.writing and ledger.copying and ledger.writing.whole.slot == ledger.free_slot
     if not ledger.owed or being_read or (ledger.hold and ledger.unsaved):
         return ledger, []
     grant = Grant(ledger.whole, ledger.free_slot, ledger.interval)

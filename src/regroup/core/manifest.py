@@ -7,6 +7,8 @@ import msgspec
 
 Shape = tuple[int, ...]
 
+MAX_SMALL_PART = 8 << 20  # A rank's manifest and per-rank tensors, if another node is to keep them.
+
 
 class TensorInfo(msgspec.Struct, frozen=True):
     key: str
@@ -26,11 +28,21 @@ class Piece(msgspec.Struct, frozen=True):
     length: int = 0
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     step: int
     parts: dict[str, bytes]  # Each part's state, encoded, with its tensors as numbers in `tensors`.
     tensors: tuple[TensorInfo, ...]
     pieces: tuple[Piece, ...]
+    copies: tuple[Piece, ...] = ()  # In memory only: pieces that another node takes to disk.
+
+
+class Sharing(msgspec.Struct, frozen=True):
+    """A rank's place among those that keep one copy of replicated state between them."""
+
+    index: int = 0
+    of: int = 1
+    node_rank: int = 0
+    nodes: int = 1
 
 
 def share_out(tensors: Sequence[tuple[Shape, int]], rank: int, ranks: int) -> list[range]:

@@ -2,6 +2,7 @@
 
 from regroup.core import ledger
 from regroup.core.evidence import Death, Testimony
+from regroup.core.manifest import Sharing
 from regroup.core.record import Record
 from regroup.core.stragglers import Pace
 
@@ -32,13 +33,22 @@ class ForkWriter(Record, frozen=True):
     """Carries the writer's channel."""
 
 
-class WriteCheckpoint(Record, frozen=True):
-    """To the writer."""
+class ForkLink(Record, frozen=True):
+    """Carries the link's channel and, on the node that hosts a TCPStore engine, its listener."""
 
-    step: int
+
+class WriteShares(Record, frozen=True):
+    """To the writer: this node's, of the ranks from `first` on."""
+
+    write: ledger.Write
+    draft: str
+    first: int
     slots: tuple[str, ...]
-    directory: bytes
-    keep: int
+
+
+class CommitShares(Record, frozen=True):
+    commit: ledger.Commit
+    draft: str
 
 
 class RemoveAtEnd(Record, frozen=True):
@@ -56,8 +66,9 @@ class LoadFailed(Record, frozen=True):
     status: int
 
 
-ToTemplate = Load | ForkWorker | ForkStore | ForkWriter | RemoveAtEnd
+ToTemplate = Load | ForkWorker | ForkStore | ForkWriter | ForkLink | RemoveAtEnd
 FromTemplate = Loaded | LoadFailed
+ToWriter = WriteShares | CommitShares
 
 # Agent and keeper.
 
@@ -65,7 +76,7 @@ FromTemplate = Loaded | LoadFailed
 class Start(Record, frozen=True):
     """Run an attempt. An empty path leaves that stream on the console."""
 
-    rank: int
+    local_rank: int
     environment: dict[bytes, bytes]
     stdout: bytes = b""
     stderr: bytes = b""
@@ -100,6 +111,12 @@ class Pause(Record, frozen=True):
     paused: bool
 
 
+class Hold(Record, frozen=True):
+    """Kill the whole tree at this moment, unless a later one comes first."""
+
+    until: float
+
+
 class Forked(Record, frozen=True):
     pid: int
     keeper: int = 0
@@ -121,7 +138,7 @@ class Swept(Record, frozen=True):
     stuck: tuple[str, ...] = ()
 
 
-ToKeeper = Start | Signal | Warn | Kill | Pause
+ToKeeper = Start | Signal | Warn | Kill | Pause | Hold
 FromKeeper = Forked | Unheard | Died | Swept
 
 # Agent and probe.
@@ -196,10 +213,25 @@ class AboutState(Record, frozen=True):
     message: ledger.Open | ledger.Vote | ledger.Close
 
 
+class Share(Record, frozen=True):
+    """One rank's, of the snapshot to restore."""
+
+    rank: int
+    path: str
+    full: bool  # Else only its per-rank tensors are to be used.
+
+
+class Opened(Record, frozen=True):
+    slots: tuple[str, str]  # The paths of this rank's.
+    sharing: Sharing
+    shares: tuple[Share, ...] = ()
+    world_size: int = 0  # Of the attempt that took those.
+
+
 class Granted(Record, frozen=True):
     series: str
     grant: ledger.Grant = ledger.Grant(None, None)
-    slots: tuple[tuple[str, str], ...] = ()  # Paths, two for each rank.
+    opened: Opened | None = None  # In answer to an Open.
     refusal: str = ""
 
 

@@ -1,6 +1,6 @@
 """The node's state machine: one machine's processes and their deadlines.
 
-    IDLE --StartAttempt--> RUNNING --EndAttempt or Stop--> ENDING
+    IDLE -----a Place----> RUNNING --EndAttempt or Stop--> ENDING
       ^-----------------------+-------every rank swept-------+
 
 `decide` first notes an event in the state. Then every rule in `_RULES` looks at the new state and
@@ -17,12 +17,12 @@ from regroup.core import ending, in_place, inquiry, stalls
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
-from regroup.core.diagnosis import has_failed
+from regroup.core.diagnosis import has_failed, is_suspect
 from regroup.core.evidence import RankEvidence, Testimony
 from regroup.core.faults import Plan, arm, fire
 from regroup.core.incident import Incident, Rung
 from regroup.core.node_state import Node, Phase, Rank, Step
-from regroup.core.spec import JobSpec
+from regroup.core.spec import JobSpec, Place
 from regroup.core.stragglers import Pace
 from regroup.core.text import signal_name
 
@@ -56,11 +56,17 @@ def _note(node: Node, event: n.Event, now: float) -> Step:
     match event:
         case m.Loaded():
             node, actions = _go_cold(node, event.cold_reason) if event.cold_reason else (node, [])
-            return node, [*actions, n.TellJob(p.Ready())]
+            return node, [*actions, *([] if node.evicted else [n.Announce()])]
         case m.LoadFailed():
             return node, [n.Say(event.reason), n.TellJob(p.Broken(event.status))]
-        case p.StartAttempt():
-            return _start(node, event.attempt, now)
+        case Place():
+            return _start(node, event, now)
+        case n.Spare():
+            return _stock(node, node.spec.nproc)
+        case n.Evicted():
+            return ending.kill(ending.dismiss(replace(node, evicted=True, settle=None), now), now)
+        case p.Settle():
+            return ending.dismiss(replace(node, settle=event), now), []
         case p.Testify():
             return inquiry.testify(node, event, now)
         case p.Release():
@@ -78,8 +84,8 @@ def _note(node: Node, event: n.Event, now: float) -> Step:
             return ending.stop(node, event.signum, now)
         case n.Signalled():
             return _signalled(node, event.signum, now)
-        case n.StoreLost() if node.healthy:
-            lost = Incident(kind="signal", summary="the process that held the store was killed")
+        case n.Broke() if node.healthy and event.attempt == node.attempt:
+            lost = Incident(kind="signal", summary=event.summary) if event.summary else None
             return replace(node, troubled=True), [n.TellJob(p.Trouble(node.attempt, lost))]
         case n.FromWorker():
             return _from_worker(node, event, now)
@@ -99,22 +105,24 @@ def _stock(node: Node, wanted: int) -> Step:
     return node, [n.Fork(worker) for worker in new]
 
 
-def _start(node: Node, attempt: int, now: float) -> Step:
+def _start(node: Node, place: Place, now: float) -> Step:
     staying = {rank.evidence.rank: rank for rank in node.ranks if rank.parked and not rank.swept}
+    if node.attempt < 0 < place.attempt:  # A spare does not repeat what was done before it came.
+        node = replace(node, plans=tuple(replace(plan, fired=1) for plan in node.plans))
     node, forks = _stock(node, node.spec.nproc - len(staying))
     standbys, pids, ranks = list(node.standbys), dict(node.pids), []
-    for number in range(node.spec.nproc):
+    for number in range(place.first, place.first + node.spec.nproc):
         if old := staying.get(number):
             evidence = RankEvidence(number, node.host, old.evidence.pid, death=old.evidence.death)
             ranks.append(Rank(old.worker, evidence, old.probes, inside=old.inside, resumed=True))
         else:
             worker = standbys.pop(0)
             ranks.append(Rank(worker, RankEvidence(number, node.host, pids.pop(worker, 0))))
-    starts = [n.StartWorker(r.worker, r.evidence.rank, node.cold, r.resumed) for r in ranks]
+    starts = [n.StartWorker(r.worker, i, node.cold, r.resumed) for i, r in enumerate(ranks)]
     node = replace(
         node,
         phase=Phase.RUNNING,
-        attempt=attempt,
+        place=place,
         ranks=tuple(ranks),
         standbys=tuple(standbys),
         pids=pids,
@@ -128,7 +136,7 @@ def _start(node: Node, attempt: int, now: float) -> Step:
         stock_at=math.inf,
         close_store_at=math.inf,
     )
-    return node, [n.OpenAttempt(attempt), *forks, *starts]
+    return node, [n.OpenAttempt(place), *forks, *starts]
 
 
 def _signalled(node: Node, signum: int, now: float) -> Step:
@@ -222,7 +230,9 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
 
 def _report_trouble(node: Node, now: float) -> Step:
     if node.healthy and any(has_failed(rank.evidence) for rank in node.ranks):
-        return replace(node, troubled=True), [n.TellJob(p.Trouble(node.attempt))]
+        explained = any(map(is_suspect, node.evidence))
+        trouble = p.Trouble(node.attempt, None, explained, inquiry.failed_after(node))
+        return replace(node, troubled=True), [n.TellJob(trouble)]
     return node, []
 
 
@@ -248,7 +258,7 @@ def _restock(node: Node, now: float) -> Step:
     if node.restarts >= node.spec.max_restarts:
         return node, []
     node, forks = _stock(node, node.spec.nproc)
-    return node, [n.ForkStore(), *forks]
+    return node, [*([] if node.place.node_rank else [n.ForkStore()]), *forks]
 
 
 def _inject(node: Node, now: float) -> Step:
@@ -262,12 +272,15 @@ def _inject(node: Node, now: float) -> Step:
         plans = tuple(arm(plan, now) for plan in node.plans)
         node = replace(node, armed=True, arm_at=math.inf, plans=plans)
     actions: list[n.Action] = []
+    seed = f"{node.spec.cluster.job_id or node.spec.run_id}/{node.attempt}"  # Alike on all nodes.
     for index, plan in enumerate(node.plans):
         if now < plan.due:
             continue
-        plan, number = fire(plan, now, list(range(len(node.ranks))), node.spec.run_id)
+        plan, number = fire(plan, now, node.place.world_size, seed)
         node = replace(node, plans=(*node.plans[:index], plan, *node.plans[index + 1 :]))
-        rank, kind = node.ranks[number], plan.fault.kind
+        if not 0 <= number - node.place.first < len(node.ranks):
+            continue  # Another node's.
+        rank, kind = node.ranks[number - node.place.first], plan.fault.kind
         if rank.evidence.testimony.own and rank.evidence.testimony.ended_at is not None:
             continue  # Its script is over.
         if not rank.alive or (kind != "kill" and not rank.probes):
@@ -291,8 +304,21 @@ def _report_cleared(node: Node, now: float) -> Step:
         or not all(r.swept or r.parked for r in node.ranks)
     ):
         return node, []
-    cleared = p.Cleared(node.attempt, node.evidence)
-    return replace(node, phase=Phase.IDLE), [n.CloseStore(), n.TellJob(cleared)]
+    if node.settle or node.evicted:
+        return replace(node, phase=Phase.IDLE), []
+    cleared = p.Cleared(
+        node.attempt, node.evidence, in_place.next_rung(node), in_place.parked_in(node)
+    )
+    # Unless the attempt has failed, ranks on other nodes may still need the store.
+    close: list[n.Action] = [n.CloseStore()] if node.phase is Phase.ENDING and not node.stop else []
+    return replace(node, phase=Phase.IDLE), [*close, n.TellJob(cleared)]
+
+
+def _report_settled(node: Node, now: float) -> Step:
+    if node.phase is not Phase.IDLE or not (node.settle or node.evicted):
+        return node, []
+    word = n.FinishSettling(node.settle) if node.settle else n.Announce()
+    return replace(node, settle=None, evicted=False), [n.CloseStore(), word]
 
 
 _RULES: tuple[Callable[[Node, float], Step], ...] = (
@@ -307,5 +333,6 @@ _RULES: tuple[Callable[[Node, float], Step], ...] = (
     in_place.reconsider,
     ending.escalate,
     _report_cleared,
+    _report_settled,
     inquiry.conclude,  # Again, for one that the end of the attempt has overtaken.
 )

@@ -12,7 +12,7 @@ from regroup.core.evidence import RankEvidence
 from regroup.core.faults import Plan
 from regroup.core.record import Record
 from regroup.core.scene import Examined
-from regroup.core.spec import JobSpec
+from regroup.core.spec import JobSpec, Place
 from regroup.core.stragglers import Pace
 
 
@@ -57,8 +57,7 @@ class Inquiry(Record, frozen=True):
     since: float
     deep: bool = False
     last: bool = False
-    linger: bool = False
-    for_verdict: bool = False
+    testify: p.Testify | None = None  # The order, if it is for a verdict.
     for_watch: bool = False
     for_user: bool = False
     examined_at: float | None = None
@@ -70,7 +69,7 @@ class Node(Record, frozen=True):
     spec: JobSpec
     host: str
     phase: Phase = Phase.IDLE
-    attempt: int = -1
+    place: Place = Place(-1)
     ranks: tuple[Rank, ...] = ()
     standbys: tuple[int, ...] = ()  # Parked workers, forked ahead of the next attempt.
     pids: Mapping[int, int] = {}  # Of each worker.
@@ -85,6 +84,8 @@ class Node(Record, frozen=True):
     training: bool = False
     verdict: p.Verdict | None = None
     stop: int | None = None
+    settle: p.Settle | None = None
+    evicted: bool = False
     plans: tuple[Plan, ...] = ()
     armed: bool = False
     arm_at: float = math.inf
@@ -96,6 +97,10 @@ class Node(Record, frozen=True):
         """This node, with newer records of some of its ranks."""
         newer = {rank.evidence.rank: rank for rank in ranks}
         return replace(self, ranks=tuple(newer.get(r.evidence.rank, r) for r in self.ranks))
+
+    @property
+    def attempt(self) -> int:
+        return self.place.attempt
 
     @property
     def healthy(self) -> bool:
@@ -121,7 +126,18 @@ class Signalled(Record, frozen=True):
     signum: int
 
 
-class StoreLost(Record, frozen=True):
+class Broke(Record, frozen=True):
+    """Something that the attempt needs, and that is no rank."""
+
+    attempt: int
+    summary: str = ""  # Empty if it may only follow from a failure elsewhere.
+
+
+class Spare(Record, frozen=True):
+    """The node is of the job, and has no seat."""
+
+
+class Evicted(Record, frozen=True):
     pass
 
 
@@ -138,7 +154,17 @@ class Tick(Record, frozen=True):
 
 
 Event = (
-    p.Decision | m.FromTemplate | FromWorker | Signalled | StoreLost | Examinations | Queried | Tick
+    p.Decision
+    | Place
+    | Spare
+    | Evicted
+    | m.FromTemplate
+    | FromWorker
+    | Signalled
+    | Broke
+    | Examinations
+    | Queried
+    | Tick
 )
 
 
@@ -151,9 +177,9 @@ class ForkStore(Record, frozen=True):
 
 
 class OpenAttempt(Record, frozen=True):
-    """Give the attempt its store and its log folders."""
+    """Give the attempt its log folders and, on the first node, its store."""
 
-    attempt: int
+    place: Place
 
 
 class CloseStore(Record, frozen=True):
@@ -162,7 +188,7 @@ class CloseStore(Record, frozen=True):
 
 class StartWorker(Record, frozen=True):
     worker: int
-    rank: int
+    local_rank: int
     cold: bool
     in_place: bool = False
 
@@ -200,6 +226,16 @@ class TellJob(Record, frozen=True):
     fact: p.Fact
 
 
+class Announce(Record, frozen=True):
+    """The node can start ranks."""
+
+
+class FinishSettling(Record, frozen=True):
+    """Write the last snapshots if that is wanted, and then tell the job."""
+
+    settle: p.Settle
+
+
 class Say(Record, frozen=True):
     text: str
     once: bool = False
@@ -218,6 +254,8 @@ Action = (
     | AnswerUser
     | GiveUp
     | TellJob
+    | Announce
+    | FinishSettling
     | Say
 )
 Step = tuple[Node, list[Action]]

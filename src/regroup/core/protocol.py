@@ -1,18 +1,27 @@
 """What passes through the engine: facts from every node to the job, and its decisions back."""
 
 import math
+from collections.abc import Mapping
 from typing import Literal
 
 from regroup.core.evidence import RankEvidence
 from regroup.core.incident import Incident, Rung, Straggler
+from regroup.core.ledger import Whole
+from regroup.core.membership import Member, Seats
 from regroup.core.record import Record
 from regroup.core.stragglers import Pace
+from regroup.core.whereabouts import Kept
+
+VERSION = 1  # Nodes refuse each other unless theirs are equal.
 
 Outcome = Literal["running", "succeeded", "failed", "stopped"]
 
 
 class Ready(Record, frozen=True):
-    """The node can start ranks."""
+    """The node can start ranks, and hold the next attempt's store on this port."""
+
+    member: Member
+    store_port: int = 0
 
 
 class Training(Record, frozen=True):
@@ -27,6 +36,8 @@ class Trouble(Record, frozen=True):
 
     attempt: int
     incident: Incident | None = None
+    explained: bool = False  # One of the node's ranks has enough against it.
+    failed_after: int | None = None  # How many collectives that rank had made.
 
 
 class Account(Record, frozen=True):
@@ -74,6 +85,16 @@ class Cleared(Record, frozen=True):
 
     attempt: int
     ranks: tuple[RankEvidence, ...]
+    rung: Rung = "warm"  # How its ranks would start next.
+    parked_in: int | None = None  # The call of a restartable function in which some of them wait.
+    wholes: Mapping[str, Whole] = {}  # The newest that it knows of this attempt, for each State.
+
+
+class Settled(Record, frozen=True):
+    """The node's answer to Settle."""
+
+    attempt: int
+    save: bool
 
 
 class StopAsked(Record, frozen=True):
@@ -97,6 +118,7 @@ Fact = (
     | Account
     | Unfaithful
     | Cleared
+    | Settled
     | StopAsked
     | Broken
 )
@@ -106,14 +128,46 @@ class Verdict(Record, frozen=True):
     """An incident, and what follows from it."""
 
     incident: Incident
-    then: Literal["restart", "budget-spent", "status-listed", "user-quit", "stop"]
+    then: Literal["restart", "budget-spent", "status-listed", "user-quit", "stop", "severed"]
     restarts: int  # Spent so far, this one included.
     delay_s: float = 0.0
     in_place: bool = False  # Ranks inside a restartable function may keep their process.
 
 
+class Lead(Record, frozen=True):
+    """This node decides from now on. Every node tells it again the facts that still stand."""
+
+    node: str
+    term: int
+    run_id: str
+
+
+class Admitted(Record, frozen=True):
+    member: Member
+
+
+class Refused(Record, frozen=True):
+    node: str
+    reason: str
+
+
+class Dropped(Record, frozen=True):
+    member: Member
+    signum: int | None = None  # The signal on which it left. None: it fell silent.
+
+
+class Remark(Record, frozen=True):
+    """A line for every node's console."""
+
+    text: str
+
+
 class StartAttempt(Record, frozen=True):
     attempt: int
+    seats: Seats = ()
+    store_port: int = 0  # On the first seat.
+    rung: Rung = "warm"  # It stands for a restart that never gets to train.
+    kept: Mapping[str, Kept] = {}
 
 
 class Testify(Record, frozen=True):
@@ -121,6 +175,8 @@ class Testify(Record, frozen=True):
 
     attempt: int
     linger: bool = False
+    explained: bool = False  # As in the Trouble that led to this.
+    failed_after: int | None = None
 
 
 class Look(Record, frozen=True):
@@ -155,6 +211,20 @@ class AttemptOver(Record, frozen=True):
 
     attempt: int
     verdict: Verdict | None
+    succeeded: bool = False
+
+
+class Settle(Record, frozen=True):
+    """Let parked ranks go. With `save`, have the last whole snapshots written too."""
+
+    attempt: int
+    save: bool
+
+
+class GiveUp(Record, frozen=True):
+    """No attempt can be started."""
+
+    reason: str
 
 
 class Recovered(Record, frozen=True):
@@ -167,6 +237,7 @@ class Recovered(Record, frozen=True):
 
 class Stop(Record, frozen=True):
     signum: int
+    node: str | None = None  # It alone leaves. None: the whole job stops.
 
 
 class Finish(Record, frozen=True):
@@ -175,7 +246,14 @@ class Finish(Record, frozen=True):
 
 
 Decision = (
-    StartAttempt
+    Lead
+    | Admitted
+    | Refused
+    | Dropped
+    | Remark
+    | StartAttempt
+    | Settle
+    | GiveUp
     | Look
     | Release
     | Notice

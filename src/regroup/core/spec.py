@@ -1,5 +1,6 @@
 """The frozen description of a job, and the environment that it gives each rank."""
 
+import ipaddress
 from collections.abc import Mapping
 from typing import Literal
 
@@ -29,6 +30,50 @@ class LogSpec(Record, frozen=True):
     prefix: str = "[${role_name}${local_rank}]:"
 
 
+class ClusterSpec(Record, frozen=True):
+    """How the nodes meet. The default is a job that has this node alone."""
+
+    engine: Literal["none", "tcpstore", "etcd"] = "none"
+    endpoints: tuple[tuple[str, int], ...] = ()
+    job_id: str = ""
+    min_nodes: int = 1
+    max_nodes: int = 1
+    static: bool = False  # Seats go by node rank, and the first attempt waits for all of them.
+    node_rank: int | None = None
+    is_host: bool | None = None  # Of a TCPStore. None: if the endpoint is this machine, and free.
+    local_addr: str = ""
+    node_timeout_s: float = 10.0
+    join_timeout_s: float = 600.0
+    last_call_s: float = 30.0
+    any_arguments: bool = False
+    tls: bool = False
+    ca_cert: str | None = None
+    cert: str | None = None
+    key: str | None = None
+    secret: bytes = b""
+
+    @property
+    def alone(self) -> bool:
+        return self.engine == "none"
+
+    @property
+    def where(self) -> str:
+        places = (f"[{h}]:{port}" if ":" in h else f"{h}:{port}" for h, port in self.endpoints)
+        return f"{'etcd' if self.engine == 'etcd' else 'the store'} at {','.join(places)}"
+
+
+class Place(Record, frozen=True):
+    """Where a node stands in one attempt."""
+
+    attempt: int
+    first: int = 0  # Its first rank.
+    world_size: int = 0
+    node_rank: int = 0
+    nodes: int = 1
+    store_address: str = ""
+    store_port: int = 0
+
+
 class JobSpec(Record, frozen=True):
     run_id: str
     command: tuple[str, ...]
@@ -52,27 +97,47 @@ class JobSpec(Record, frozen=True):
     logs: LogSpec = LogSpec()
     report: str | None = None
     faults: tuple[Fault, ...] = ()
+    cluster: ClusterSpec = ClusterSpec()
+
+    @property
+    def terms(self) -> dict[str, str]:
+        """What every node of the job has to agree on."""
+        low, high = self.cluster.min_nodes, self.cluster.max_nodes
+        return {
+            "--nnodes": str(low) if low == high else f"{low}:{high}",
+            "--max-restarts": str(self.max_restarts),
+            "--node-timeout": f"{self.cluster.node_timeout_s:g}",
+            "--role": ascii(self.role),
+            "the script": ascii(self.command[0].rpartition("/")[2]),
+        }
 
 
-def rank_environment(spec: JobSpec, rank: int, attempt: int, port: int) -> dict[str, str]:
-    """The variables that torchrun sets for one worker of a job on one node."""
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def rank_environment(spec: JobSpec, run_id: str, place: Place, local_rank: int) -> dict[str, str]:
+    """The variables that torchrun sets for one worker."""
     variables = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "ROLE_RANK": rank,
-        "GROUP_RANK": 0,
-        "WORLD_SIZE": spec.nproc,
+        "RANK": place.first + local_rank,
+        "LOCAL_RANK": local_rank,
+        "ROLE_RANK": place.first + local_rank,
+        "GROUP_RANK": place.node_rank,
+        "WORLD_SIZE": place.world_size,
         "LOCAL_WORLD_SIZE": spec.nproc,
-        "ROLE_WORLD_SIZE": spec.nproc,
-        "GROUP_WORLD_SIZE": 1,
+        "ROLE_WORLD_SIZE": place.world_size,
+        "GROUP_WORLD_SIZE": place.nodes,
         "ROLE_NAME": spec.role,
-        "MASTER_ADDR": spec.master_addr,
-        "MASTER_PORT": port,
-        "TORCHELASTIC_RESTART_COUNT": attempt,
+        "MASTER_ADDR": place.store_address,
+        "MASTER_PORT": place.store_port,
+        "TORCHELASTIC_RESTART_COUNT": place.attempt,
         "TORCHELASTIC_MAX_RESTARTS": spec.max_restarts,
-        "TORCHELASTIC_RUN_ID": spec.run_id,
+        "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
     }
     if spec.visible_devices is not None:
-        variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": spec.visible_devices[rank]}
+        variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": spec.visible_devices[local_rank]}
     return {name: str(value) for name, value in variables.items()}

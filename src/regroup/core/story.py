@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from regroup.core import protocol as p
-from regroup.core.incident import Incident, Rung, Straggler
+from regroup.core.incident import Incident, Straggler
 
 FORMAT = 1
 
@@ -17,14 +17,16 @@ class Story(msgspec.Struct, frozen=True, kw_only=True):
     incidents: tuple[Incident, ...] = ()
     stragglers: tuple[Straggler, ...] = ()
     status: int | None = None
+    ignored_records: int = 0  # That reached this node, and were not the job's.
 
 
-def record(story: Story, decision: p.Decision, rung: Rung) -> Story:
-    """`rung` is how ranks would start now. It stands for a restart that never gets to train."""
+def record(story: Story, decision: p.Decision) -> Story:
     match decision:
+        case p.Lead():
+            return replace(story, run_id=decision.run_id)
         case p.StartAttempt():
             story = replace(story, attempts=decision.attempt + 1)
-            return _revise(story, decision.attempt - 1, recovery=rung)
+            return _revise(story, decision.attempt - 1, recovery=decision.rung)
         case p.EndAttempt() | p.AttemptOver():
             kept = story.incidents
             if kept and kept[-1].attempt == decision.attempt:

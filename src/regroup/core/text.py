@@ -52,3 +52,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     rest = sum(map(len, runs[_MAX_RANGES:]))
     noun = "rank" if len(ordered) == 1 else "ranks"
     return f"{noun} {', '.join(words)}" + (f" and {rest:,} more" if rest else "")
+
+
+def install_extra(extra: str) -> str:
+    return f"run `pip install '.[{extra}]'` in regroup's checkout, or 'WHEEL[{extra}]'"

@@ -1,4 +1,4 @@
-"""Typed messages over a Unix socket: a length, then MessagePack, with descriptors attached."""
+"""Typed messages over a socket: a length, then MessagePack, with any descriptors attached."""
 
 import array
 import contextlib
@@ -30,6 +30,7 @@ class Channel:
     def __init__(self, sock: socket.socket, incoming: Any) -> None:
         self.socket = sock
         self.ended = False  # The peer has gone, or has sent something that is no message.
+        self.limit = MAX_MESSAGE
         self._decoder = decoder(incoming)
         self._received = bytearray()
         self._descriptors: list[int] = []
@@ -72,7 +73,7 @@ class Channel:
             if len(self._received) >= wanted:
                 length, count = _HEADER.unpack_from(self._received)
                 wanted += length
-                if length > MAX_MESSAGE or count > len(self._descriptors):
+                if length > self.limit or count > len(self._descriptors):
                     break
                 if len(self._received) == wanted:
                     body, self._received = self._received[_HEADER.size :], bytearray()

@@ -1,7 +1,7 @@
 """The keeper: one worker's parent, which outlasts every descendant of that worker.
 
 It passes signals on, reports the worker's death, and then sweeps: SIGTERM for all that is left,
-and SIGKILL a little later. If the agent goes, it kills everything at once.
+and SIGKILL a little later. If the agent goes, or lets its Hold run out, it kills all at once.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ SWEEP_GRACE_S = 1.0
 WARNING_DELAY_S = 0.2  # For a scheduler that signals every process to get to this one too.
 _KILL_AGAIN_S = 0.02  # A process can fork between our list and our signal.
 _START_S = 5.0
+_GLANCE_S = 0.25  # Under a Hold. A sleep twice as long means that the whole job was suspended.
 
 
 def fork_worker(agent: Channel, unkillable_s: float, prepare: Callable[[], None]) -> m.Start:
@@ -55,6 +56,34 @@ def fork_worker(agent: Channel, unkillable_s: float, prepare: Callable[[], None]
     return start
 
 
+class _Hold:
+    """A deadline that does not run while this process, or the job, is suspended."""
+
+    def __init__(self) -> None:
+        self.paused = False
+        self._until = self._seen_at = math.inf
+
+    @property
+    def wake_at(self) -> float:
+        return min(self._seen_at + _GLANCE_S, math.inf if self.paused else self._until)
+
+    def renew(self, until: float, now: float) -> None:
+        self._until = until if self._until == math.inf else max(self._until, until)
+        self._seen_at = min(self._seen_at, now)
+
+    def is_over(self, now: float) -> bool:
+        """True once."""
+        if self._until == math.inf:
+            return False
+        slept_s, self._seen_at = now - self._seen_at, now
+        if self.paused or slept_s > 2 * _GLANCE_S:
+            self._until += slept_s
+        if now < self._until:
+            return False
+        self._until = self._seen_at = math.inf
+        return True
+
+
 class Keeper:
     def __init__(self, agent: Channel, worker: int, gate: Channel, unkillable_s: float) -> None:
         self._agent = agent
@@ -68,6 +97,8 @@ class Keeper:
         self._kill_at = math.inf
         self._give_up_at = math.inf
         self._warnings: list[tuple[float, m.Warn]] = []
+        self._hold = _Hold()
+        self._fenced = False
 
     def run(self) -> NoReturn:
         try:
@@ -88,14 +119,17 @@ class Keeper:
             now = time.monotonic()
             if self._worker in statuses:
                 self._worker_gone = True
-                self._agent.send(m.Died(Death(statuses[self._worker], now)))
+                self._agent.send(m.Died(Death(statuses[self._worker], now, fenced=self._fenced)))
             if not any_left:
                 return ()
             if now >= self._give_up_at:
                 if not self._worker_gone:
                     self._agent.send(m.Died(Death(-signal.SIGKILL, now)))
                 return tree.describe(tree.descendants())
-            wake_at = min(self._sweep(now), self._warn(now), self._give_up_at)
+            if self._hold.is_over(now):
+                self._fenced = True
+                self._obey(m.Kill(everything=True), now)
+            wake_at = min(self._hold.wake_at, self._sweep(now), self._warn(now), self._give_up_at)
             ready = dict(poll.poll(None if wake_at == math.inf else max(wake_at - now, 0) * 1000))
             children.take()
             if self._agent.fileno() in ready:
@@ -127,7 +161,10 @@ class Keeper:
                 tree.send(self._targets((), group=False), signal.SIGKILL)
                 self._spared = []
                 self._kill_at = min(self._kill_at, now + (0 if order.everything else SWEEP_GRACE_S))
+            case m.Hold():
+                self._hold.renew(order.until, now)
             case m.Pause():
+                self._hold.paused = order.paused
                 # SIGTSTP would be discarded: the worker's process group counts as orphaned.
                 tree.send(tree.descendants(), signal.SIGSTOP if order.paused else signal.SIGCONT)
 

@@ -1,16 +1,22 @@
 """One live job to a checkpoint folder."""
 
+import contextlib
 import errno
 import fcntl
 import os
+import time
 
 from regroup.core.errors import StateError
 
 _NAME = ".regroup.lock"
+_SIGN_S = 0.2  # Between a node's taking the lock and its writing whose it is.
 
 
-def claim(directory: str) -> int:
-    """Returns the descriptor that holds the lock; the kernel drops it with its process."""
+def claim(directory: str, job: str = "") -> int | None:
+    """Returns the descriptor that holds the lock; the kernel drops it with its process.
+
+    None if another node of this `job` holds it.
+    """
     try:
         os.makedirs(directory, exist_ok=True)
         fd = os.open(os.path.join(directory, _NAME), os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o666)
@@ -23,7 +29,23 @@ def claim(directory: str) -> int:
     except OSError as error:
         if error.errno == errno.EWOULDBLOCK:  # Else this file system has no locks.
             os.close(fd)
+            if job and _is_signed(directory, job):
+                return None
             raise StateError(
                 f"another live job keeps its checkpoints in {directory}; end it, or name another"
             ) from None
+    with contextlib.suppress(OSError):
+        os.ftruncate(fd, os.pwrite(fd, job.encode(), 0))
+        os.fsync(fd)
     return fd
+
+
+def _is_signed(directory: str, job: str) -> bool:
+    deadline = time.monotonic() + _SIGN_S
+    while time.monotonic() < deadline:
+        # Opened anew each time, or a network file system would answer from its cache.
+        with contextlib.suppress(OSError), open(os.path.join(directory, _NAME), "rb") as file:
+            if file.read(len(job)) == job.encode():
+                return True
+        time.sleep(_SIGN_S / 20)
+    return False

@@ -14,7 +14,7 @@ import psutil
 from regroup.core.manifest import Manifest
 
 HEAD = 64
-_PLACE = struct.Struct("=QQ")
+_PLACE = struct.Struct("=QQQ")  # The manifest's start and length, and the per-rank tensors' end.
 _POPULATE = mmap.MAP_SHARED | mmap.MAP_POPULATE
 
 
@@ -44,11 +44,18 @@ def view(path: str) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, _POPULATE)
 
 
-def put_manifest(memory: mmap.mmap | bytearray, start: int, encoded: bytes) -> None:
+def put_manifest(memory: mmap.mmap | bytearray, start: int, encoded: bytes, own_end: int) -> None:
     memory[start : start + len(encoded)] = encoded
-    memory[: _PLACE.size] = _PLACE.pack(start, len(encoded))
+    memory[: _PLACE.size] = _PLACE.pack(start, len(encoded), own_end)
 
 
 def get_manifest(memory: mmap.mmap | bytearray) -> Manifest:
-    start, length = _PLACE.unpack_from(memory)
+    start, length, _ = _PLACE.unpack_from(memory)
     return msgspec.msgpack.decode(memory[start : start + length], type=Manifest)
+
+
+def small_part(fd: int) -> bytes:
+    """A slot with only the per-rank tensors, which come first, and the manifest."""
+    start, length, own_end = _PLACE.unpack(os.pread(fd, _PLACE.size, 0))
+    head = _PLACE.pack(own_end, length, own_end)
+    return head + os.pread(fd, own_end - len(head), len(head)) + os.pread(fd, length, start)

@@ -4,7 +4,7 @@ import math
 
 from regroup.core import protocol as p
 from regroup.core.incident import Incident, Straggler
-from regroup.core.text import clip, name_ranks
+from regroup.core.text import clip, name_ranks, signal_name
 
 _MAX_LINES = 200
 _MAX_WIDTH = 1000
@@ -29,7 +29,25 @@ def verdict_lines(verdict: p.Verdict, max_restarts: int) -> list[str]:
     return [*lines, _sequel(verdict, max_restarts)]
 
 
-def notice_lines(notice: p.Notice) -> list[str]:
+def news_lines(decision: p.Decision) -> list[str]:
+    """For any decision but a verdict. Most are worth no word."""
+    match decision:
+        case p.Recovered():
+            return [_recovery_line(decision)]
+        case p.Notice():
+            return _notice_lines(decision)
+        case p.Straggling():
+            return [straggler_line(decision.straggler)]
+        case p.Remark(text=text) | p.GiveUp(reason=text):
+            return [text]
+        case p.Dropped(signum=None):
+            return [f"node {decision.member} is dropped from the job"]
+        case p.Dropped(signum=int(signum)):
+            return [f"node {decision.member} has left, on {signal_name(signum)}"]
+    return []
+
+
+def _notice_lines(notice: p.Notice) -> list[str]:
     incident = notice.incident
     lines = _description(incident, "still waiting")
     end = f"in {notice.left_s:.0f} s" if notice.left_s < math.inf else "never"
@@ -53,12 +71,12 @@ def _description(incident: Incident, occasion: str = "") -> list[str]:
     for party in incident.parties:
         where = f", at {party.where}" if party.where else ""
         lines.append(f"    {name_ranks(party.ranks)}: {party.doing}{where}")
-    if len(incident.ranks) > 1 and incident.kind != "mismatch":
+    if len(incident.ranks) > 1 and incident.kind not in ("mismatch", "node-lost"):
         lines.append(f"The same goes for {name_ranks(incident.ranks)}.")
     return lines
 
 
-def recovery_line(recovered: p.Recovered) -> str:
+def _recovery_line(recovered: p.Recovered) -> str:
     return (
         f"attempt {recovered.attempt + 1} is up, {recovered.downtime_s:.2f} s after the fault"
         f" ({recovered.rung} restart)."
@@ -75,6 +93,9 @@ def quote(text: str) -> list[str]:
 
 def _headline(incident: Incident, occasion: str, brief: bool) -> str:
     occasion = occasion or {"hang": "hang", "mismatch": "mismatch"}.get(incident.kind, "")
+    if incident.kind == "node-lost":
+        whose = f", and with it {name_ranks(incident.ranks)}" if incident.ranks else ""
+        return f"{incident.summary}{whose}"
     if incident.rank is None:
         return f"{occasion or 'failure'}, and no rank is blamed: {incident.summary}"
     who = (
@@ -107,6 +128,8 @@ def _sequel(verdict: p.Verdict, max_restarts: int) -> str:
             return "Not restarting: allow restarts with --max-restarts N."
         case "status-listed":
             return f"Not restarting: status {verdict.incident.status} is in --no-restart-on."
+        case "severed":
+            return "Not restarting: this node cannot go on without the others."
         case "user-quit":
             return "Not restarting: the debugger was quit."
     return "Not restarting: the job was told to stop."

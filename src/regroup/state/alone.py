@@ -2,20 +2,23 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from regroup.comm import flag
+from regroup.core.manifest import Sharing
 from regroup.process import lock
 from regroup.state import checkpoint
 from regroup.state.capture import Capture
+from regroup.state.parts import Part
 
 DEFAULT_SAVE_EVERY = 100  # Steps, since ranks with no agent have no clock in common.
 
 
 class Alone:
-    def __init__(self, capture: Capture, rank: int, ranks: int) -> None:
-        self._capture = capture
+    def __init__(self, parts: Sequence[Part], rank: int, ranks: int) -> None:
+        self._capture = Capture(parts, Sharing(rank, ranks))
         self._rank, self._ranks = rank, ranks
         self._buffer = bytearray()
         self._directory: Path | None = None
@@ -33,7 +36,7 @@ class Alone:
             self._lock = lock.claim(str(directory))
             checkpoint.discard_drafts(directory)
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, in_memory: bool) -> None:
         pass
 
     def step_done(self, step: int, last: bool) -> None:

@@ -2,15 +2,15 @@
 
 import math
 import mmap
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
 from regroup.comm import replicas
 from regroup.core.errors import StateError
-from regroup.core.manifest import Manifest, Piece, TensorInfo, share_out
+from regroup.core.manifest import MAX_SMALL_PART, Manifest, Piece, Sharing, TensorInfo, share_out
 from regroup.process import memory
 from regroup.state import tree
 from regroup.state.parts import Module, Part
@@ -28,22 +28,29 @@ def tensor_in(buffer: Buffer, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(buffer, dtype=dtype, count=count, offset=piece.start).view(piece.shape)
 
 
+class _Cut(NamedTuple):
+    """What a rank keeps of one tensor."""
+
+    number: int
+    data: torch.Tensor
+    offsets: tuple[int, ...]
+    sharded: bool = False
+    rows: slice | None = None
+    copy: bool = False  # Another node has the same, and takes it to disk.
+
+
 class Layout:
     """Where each tensor goes. It is worked out again only when the tensors change their form."""
 
     def __init__(
-        self,
-        found: Sequence[tuple[torch.Tensor, tree.Path]],
-        equal: set[int],
-        rank: int,
-        ranks: int,
+        self, found: Sequence[tuple[torch.Tensor, tree.Path]], equal: set[int], sharing: Sharing
     ) -> None:
         self.infos: list[TensorInfo] = []
-        self.pieces: list[Piece] = []
+        self.pieces: list[tuple[Piece, bool]] = []  # Each with whether it is a copy.
         self.sources: list[tuple[int, bool, slice | None]] = []  # Its number, sharded, its rows.
         self.size = memory.HEAD
         first_keys: dict[int, str] = {}
-        keys, copies = set(), []
+        own, shards, keys, replicated = [], [], set(), []
         for number, (tensor, path) in enumerate(found):
             key = tree.key_of(path)
             key = f"{key}#{number}" if key in keys else key
@@ -52,7 +59,8 @@ class Layout:
                 raise StateError(f"{key} cannot be kept: it is a sparse, quantized or meta tensor")
             shard = replicas.shard_of(tensor) if replicas.is_sharded(tensor) else None
             shared = id(tensor) in equal if shard is None else shard.offsets is not None
-            shape = tuple((shard.local if shard and not shared else tensor).shape)
+            local = shard.local if shard else tensor
+            shape = tuple((tensor if shared else local).shape)
             same_as = first_keys.setdefault(id(tensor), key)
             dtype = tree.name_of(tensor.dtype)
             self.infos.append(
@@ -60,46 +68,44 @@ class Layout:
             )
             if same_as != key:
                 continue
-            if shard is None and shared:
-                copies.append(number)
-            elif shard is None or shard.first:
-                local = shard.local if shard else tensor
-                self._add(
-                    number,
-                    local,
-                    (shard and shard.offsets) or (0,) * local.dim(),
-                    None,
-                    bool(shard),
-                )
-        copies.sort(key=lambda number: self.infos[number].key)
-        sizes = [(self.infos[number].shape, found[number][0].nbytes) for number in copies]
-        for number, rows in zip(copies, share_out(sizes, rank, ranks), strict=True):
-            tensor = found[number][0]
-            if rows:
-                cut = slice(rows.start, rows.stop) if tensor.dim() else None
-                offsets = (rows.start, *[0] * (tensor.dim() - 1))[: tensor.dim()]
-                self._add(number, tensor if cut is None else tensor[cut], offsets, cut, False)
+            if not shared:
+                own.append(_Cut(number, local, (0,) * local.dim(), bool(shard)))
+            elif shard is None:
+                replicated.append(number)
+            elif shard.first or sharing.nodes > 1:  # Each node restores from its own memory.
+                shards.append(_Cut(number, local, shard.offsets or (), True, copy=not shard.first))
+        self._add(own)
+        self.own_end = self.size
+        self.has_shards = bool(shards)
+        self._add(shards)
+        replicated.sort(key=lambda number: self.infos[number].key)
+        self._add(_rows([(number, found[number][0]) for number in replicated], sharing))
 
-    def _add(
-        self,
-        number: int,
-        data: torch.Tensor,
-        offsets: tuple[int, ...],
-        cut: slice | None,
-        shard: bool,
-    ) -> None:
-        if data.numel():
-            self.pieces.append(
-                Piece(self.infos[number].key, offsets, tuple(data.shape), self.size, data.nbytes)
-            )
-            self.sources.append((number, shard, cut))
-            self.size += -(-data.nbytes // _ALIGN) * _ALIGN
+    def _add(self, cuts: Iterable[_Cut]) -> None:
+        for cut in cuts:
+            if cut.data.numel():
+                key, shape = self.infos[cut.number].key, tuple(cut.data.shape)
+                piece = Piece(key, cut.offsets, shape, self.size, cut.data.nbytes)
+                self.pieces.append((piece, cut.copy))
+                self.sources.append((cut.number, cut.sharded, cut.rows))
+                self.size += -(-cut.data.nbytes // _ALIGN) * _ALIGN
+
+
+def _rows(replicated: Sequence[tuple[int, torch.Tensor]], sharing: Sharing) -> Iterator[_Cut]:
+    sizes = [(tuple(tensor.shape), tensor.nbytes) for _, tensor in replicated]
+    shares = share_out(sizes, sharing.index, sharing.of)
+    for (number, tensor), rows in zip(replicated, shares, strict=True):
+        if rows:
+            cut = slice(rows.start, rows.stop) if tensor.dim() else None
+            offsets = (rows.start, *[0] * (tensor.dim() - 1))[: tensor.dim()]
+            data = tensor if cut is None else tensor[cut]
+            yield _Cut(number, data, offsets, rows=cut, copy=sharing.node_rank > 0)
 
 
 class Capture:
-    def __init__(self, parts: Sequence[Part], rank: int, ranks: int) -> None:
+    def __init__(self, parts: Sequence[Part], sharing: Sharing) -> None:
         self._parts = parts
-        self._place = rank, ranks
+        self._sharing = sharing
         wrappers = (part.wrapper for part in parts if isinstance(part, Module) and part.wrapper)
         self._replicated = {id(p) for wrapper in wrappers for p in replicas.replicated(wrapper)}
         self._form: object = None
@@ -124,16 +130,21 @@ class Capture:
             equal = {
                 id(t) for part, state in pairs for t in part.replicated(state, self._replicated)
             }
-            self._layout, self._form, self._views = Layout(found, equal, *self._place), form, {}
+            self._layout, self._form, self._views = Layout(found, equal, self._sharing), form, {}
         layout, sources = self._layout, []
         for index, sharded, cut in layout.sources:
             tensor = replicas.local_of(found[index][0]) if sharded else found[index][0]
             sources.append(tensor if cut is None else tensor.detach()[cut])
-        manifest = Manifest(step, encoded, tuple(layout.infos), tuple(layout.pieces))
+        pieces = tuple(piece for piece, copy in layout.pieces if not copy)
+        copies = tuple(piece for piece, copy in layout.pieces if copy)
+        manifest = Manifest(step, encoded, tuple(layout.infos), pieces, copies)
         return msgspec.msgpack.encode(manifest), sources
 
-    def take(self, step: int, buffer_for: Callable[[int, int], Buffer]) -> None:
-        """`buffer_for(needed, wanted)` gives memory of at least the first size."""
+    def take(self, step: int, buffer_for: Callable[[int, int], Buffer]) -> bool:
+        """`buffer_for(needed, wanted)` gives memory of at least the first size.
+
+        Returns whether the share is bound to this node.
+        """
         manifest, sources = self.survey(step)
         layout = self._layout
         needed = layout.size + len(manifest)
@@ -141,10 +152,11 @@ class Capture:
         if id(buffer) not in self._views:
             pairs = zip(layout.pieces, sources, strict=True)
             self._views = dict(list(self._views.items())[-1:])
-            self._views[id(buffer)] = buffer, [tensor_in(buffer, p, s.dtype) for p, s in pairs]
+            self._views[id(buffer)] = buffer, [tensor_in(buffer, p, s.dtype) for (p, _), s in pairs]
         with torch.no_grad():
             self._copy(self._views[id(buffer)][1], sources)
-        memory.put_manifest(buffer, layout.size, manifest)
+        memory.put_manifest(buffer, layout.size, manifest, layout.own_end)
+        return layout.has_shards or layout.own_end + len(manifest) > MAX_SMALL_PART
 
     def _copy(self, views: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         if not torch.cuda.is_initialized():

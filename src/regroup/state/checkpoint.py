@@ -67,20 +67,21 @@ def write_share(draft: Path, rank: int, buffer: Buffer) -> None:
             pieces.append(replace(piece, start=file.tell(), length=len(blob)))
             crc = zlib.crc32(blob, crc)
             file.write(blob)
+    share = _Share(replace(manifest, pieces=tuple(pieces), copies=()), crc)
     with _synced(draft / f"rank-{rank}.json.tmp") as file:
-        file.write(msgspec.json.encode(_Share(replace(manifest, pieces=tuple(pieces)), crc)))
+        file.write(msgspec.json.encode(share))
     (draft / f"rank-{rank}.json.tmp").rename(draft / f"rank-{rank}.json")
 
 
-def commit_if_complete(draft: Path, ranks: int, keep: int) -> None:
+def commit_if_complete(draft: Path, ranks: int, keep: int) -> bool:
     """Whoever first finds every share there makes the draft a checkpoint."""
     names = [f"rank-{rank}.json" for rank in range(ranks)]
     try:
         if not all((draft / name).exists() for name in names):
-            return
+            return False
         (draft / ".committing").touch(exist_ok=False)
     except (FileExistsError, FileNotFoundError):
-        return
+        return False
     shares = [msgspec.json.decode((draft / name).read_bytes(), type=_Share) for name in names]
     _write_torchs_index(draft, [share.manifest for share in shares])
     crc32 = {name: _crc32(draft / name) for name in (*names, ".metadata", "values.distcp")}
@@ -99,6 +100,7 @@ def commit_if_complete(draft: Path, ranks: int, keep: int) -> None:
     older = [path for at, path in _listed(directory) if at < step and (path / INDEX).exists()]
     for path in older[keep - 1 :]:
         discard(path.rename(directory / f".old-{path.name}"), back_to=path)
+    return True
 
 
 def discard(folder: Path, back_to: Path | None = None) -> None:
@@ -113,10 +115,10 @@ def discard(folder: Path, back_to: Path | None = None) -> None:
             folder.rmdir()
 
 
-def discard_drafts(directory: Path) -> None:
+def discard_drafts(directory: Path, but: Path | None = None) -> None:
     """What a writer that died has left. Only the holder of the directory's lock may call this."""
     for path in directory.iterdir():
-        if _DRAFT.fullmatch(path.name):
+        if _DRAFT.fullmatch(path.name) and path != but:
             discard(path)
 
 
@@ -175,7 +177,7 @@ def _open(folder: Path, step: int) -> Snapshot:
                 return tensor
         raise StateError(f"where {piece.key} should be there is no tensor; it was tampered with")
 
-    return Snapshot(manifests, read)
+    return Snapshot(len(manifests), dict(enumerate(manifests)), read)
 
 
 def _write_torchs_index(draft: Path, manifests: list[Manifest]) -> None:

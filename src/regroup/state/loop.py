@@ -8,6 +8,7 @@ from typing import Any
 
 from regroup.comm import replicas
 from regroup.core.errors import StateError
+from regroup.core.manifest import Sharing
 from regroup.core.text import plain
 from regroup.state import checkpoint
 from regroup.state.alone import Alone
@@ -36,7 +37,9 @@ class State:
                 part.state()
             except Exception as error:
                 raise StateError(f"{part.name} cannot be kept: its state_dict fails") from error
-        Capture(self._parts, *_place()).survey(0)  # Refuse now what could not be kept later.
+        Capture(self._parts, Sharing(*_place())).survey(
+            0
+        )  # Refuse now what could not be kept later.
 
     def steps(
         self,
@@ -72,18 +75,15 @@ class State:
     ) -> Iterator[int]:
         fresh = self._attempt != identity.attempt()
         if fresh:
-            capture, supervisor = Capture(self._parts, *_place()), probe.current()
-            self._sink = (
-                Supervised(supervisor, capture) if supervisor else Alone(capture, *_place())
-            )
+            parts, supervisor = self._parts, probe.current()
+            self._sink = Supervised(supervisor, parts) if supervisor else Alone(parts, *_place())
         sink = self._sink
         try:
             in_memory = sink.open(every, directory, save_every, keep)
             if fresh:
                 self._step = self._resume(in_memory, directory)
                 self._attempt = identity.attempt()
-                if in_memory is None:
-                    sink.begin(self._step)
+                sink.begin(self._step, in_memory is not None)
             del in_memory
             while self._step < stop:
                 yield self._step
@@ -94,25 +94,23 @@ class State:
 
     def _resume(self, in_memory: Snapshot | None, directory: Path | None) -> int:
         rank, ranks = _place()
-        if in_memory:
-            restore(self._parts, in_memory, rank, ranks)
-            return in_memory.manifests[0].step
-        found = checkpoint.newest(directory, _say) if directory else None
-        if found is None:
+        on_disk = checkpoint.newest(directory, _say) if directory and not in_memory else None
+        folder, snapshot = on_disk or (None, in_memory)
+        if snapshot is None:
             return 0
-        folder, snapshot = found
         try:
             lost = restore(self._parts, snapshot, rank, ranks)
         except StateError as error:
-            raise StateError(f"cannot resume from {folder}: {error}") from None
-        _say(f"resuming from {folder}")
-        if len(snapshot.manifests) != ranks:
+            raise StateError(f"cannot resume from {folder or 'memory'}: {error}") from None
+        if folder or snapshot.world_size != ranks:
+            _say(f"resuming from {folder or f'step {snapshot.step} in memory'}")
+        if snapshot.world_size != ranks:
             names = ", ".join("the random generators" if name[0] == "_" else name for name in lost)
             _say(
-                f"it is of {len(snapshot.manifests)} ranks, not {ranks}. Shards were resharded, and"
+                f"it is of {snapshot.world_size} ranks, not {ranks}. Shards were resharded, and"
                 f" other state is rank 0's. Per-rank state that could not be kept: {names}"
             )
-        return snapshot.manifests[0].step
+        return snapshot.step
 
 
 def _place() -> tuple[int, int]:

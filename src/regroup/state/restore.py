@@ -1,7 +1,7 @@
 """From a snapshot, in memory or on disk and of any number of ranks, back into the parts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,8 +14,13 @@ from regroup.state.parts import Buckets, Part
 
 
 class Snapshot(NamedTuple):
-    manifests: Sequence[Manifest]  # One for each rank that wrote it.
+    world_size: int
+    manifests: Mapping[int, Manifest]  # By rank: all from disk, and from memory those needed.
     read: Callable[[int, Piece, torch.dtype], torch.Tensor]  # A piece of that rank's.
+
+    @property
+    def step(self) -> int:
+        return next(iter(self.manifests.values())).step
 
 
 class _Copy(NamedTuple):
@@ -27,7 +32,7 @@ class _Copy(NamedTuple):
 
 def restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) -> list[str]:
     """All is checked before anything is changed. Returns the parts that could not be kept."""
-    same_ranks = len(snapshot.manifests) == ranks
+    same_ranks = snapshot.world_size == ranks
     home = rank if same_ranks else 0
     manifest = snapshot.manifests[home]
     theirs = {name for name in manifest.parts if not name.startswith("_")}
@@ -37,7 +42,7 @@ def restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) ->
     present = [part for part in parts if part.name in manifest.parts]
     usable = [p for p in present if same_ranks or (p.portable and not isinstance(p, Buckets))]
     pieces: dict[tuple[str, int | None], list[tuple[int, Piece]]] = {}
-    for writer, written in enumerate(snapshot.manifests):
+    for writer, written in snapshot.manifests.items():
         shared = {info.key for info in written.tensors if info.shared}
         for piece in written.pieces:
             owner = None if piece.key in shared else writer
@@ -63,7 +68,7 @@ def restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) ->
             elif replicas.is_sharded(target) and not (info.shared or same_ranks):
                 raise StateError(
                     f"{info.key} was not sharded over the whole job, and cannot be resharded;"
-                    f" resume with {len(snapshot.manifests)} ranks"
+                    f" resume with {snapshot.world_size} ranks"
                 )
             tensors[info.key] = target
             found = pieces.get((info.same_as or info.key, None if info.shared else home), [])
@@ -86,9 +91,10 @@ def _plan(info: TensorInfo, target: torch.Tensor, pieces: list[tuple[int, Piece]
         if offsets is None and info.shared:
             raise StateError(f"{info.key} is sharded over only some ranks here, unlike when saved")
     box = offsets if offsets and info.shared else (0,) * target.dim()
+    distinct = {(piece.offsets, piece.shape): (rank, piece) for rank, piece in pieces}
     copies = [
         _Copy(rank, piece, common[0], target.detach()[common[1]])
-        for rank, piece in pieces
+        for rank, piece in distinct.values()
         if (common := overlap(piece, box, tuple(target.shape)))
     ]
     if sum(copy.target.numel() for copy in copies) != math.prod(target.shape):

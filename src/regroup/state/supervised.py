@@ -8,16 +8,20 @@ import statistics
 import time
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from regroup.comm import flag
 from regroup.core import ledger
 from regroup.core import messages as m
 from regroup.core.errors import StateError, WaitTimeout
+from regroup.core.manifest import Manifest
 from regroup.process import memory
 from regroup.state.capture import Capture, tensor_in
+from regroup.state.parts import Part
 from regroup.state.restore import Snapshot
 from regroup.worker.probe import Probe
 
@@ -28,13 +32,14 @@ _PEERS_S = 3600.0
 class Supervised:
     """One State's, for one attempt."""
 
-    def __init__(self, probe: Probe, capture: Capture) -> None:
+    def __init__(self, probe: Probe, parts: Sequence[Part]) -> None:
         self._probe = probe
-        self._capture = capture
+        self._parts = parts
+        self._capture: Capture
         self._series, self._answers = probe.new_series()
         self._loops = 0
         self._grant: ledger.Grant | None = ledger.Grant(None, None)  # None: one is on its way.
-        self._paths: tuple[tuple[str, str], ...] = ()
+        self._opened: m.Opened
         self._slots: list[mmap.mmap] = []
         self._every: int | None = None
         self._save_every: int | None = None
@@ -52,18 +57,25 @@ class Supervised:
         folder = os.fsencode(directory or "")
         self._tell(ledger.Open(self._loops, folder, keep, timed_saves=save_every is None))
         whole = self._await_grant().whole
-        if whole is None or self._loops > 1:
+        if self._loops > 1:
+            return None
+        self._capture = Capture(self._parts, self._opened.sharing)
+        if whole is None:
             return None
         self._voted_step, self._voted_at = whole.step, time.monotonic()
-        buffers = [memory.view(paths[whole.slot]) for paths in self._paths]
-        manifests = [memory.get_manifest(buffer) for buffer in buffers]
+        shares = self._opened.shares
+        buffers = {share.rank: memory.view(share.path) for share in shares}
         return Snapshot(
-            manifests, lambda rank, piece, dtype: tensor_in(buffers[rank], piece, dtype)
+            self._opened.world_size,
+            {share.rank: _usable(buffers[share.rank], share.full) for share in shares},
+            lambda rank, piece, dtype: tensor_in(buffers[rank], piece, dtype),
         )
 
-    def begin(self, step: int) -> None:
-        """The state is not from memory. Keep it, so that no restart has to look further."""
-        self._vote(step, saved=True)
+    def begin(self, step: int, in_memory: bool) -> None:
+        """Keep a state that came from elsewhere, so that no restart has to look further."""
+        whole = self._await_grant().whole
+        if whole is None or whole.foreign:
+            self._vote(step, saved=not in_memory)
 
     def step_done(self, step: int, last: bool) -> None:
         save = self._save_every is not None and step % self._save_every == 0
@@ -86,9 +98,11 @@ class Supervised:
         if slot is None:
             return
         began, steps = time.monotonic(), step - self._voted_step
-        self._growing_s, unable = 0.0, ""
+        self._growing_s, unable, bound = 0.0, "", False
         try:
-            self._capture.take(step, lambda needed, wanted: self._slot(slot, needed, wanted))
+            bound = self._capture.take(
+                step, lambda needed, wanted: self._slot(slot, needed, wanted)
+            )
         except OSError as error:
             unable = f"there is too little memory for two copies of the state ({error.strerror})"
         # Only now: the copy has waited for the device, and an abort sets the flag before all else.
@@ -96,16 +110,14 @@ class Supervised:
         now = time.monotonic()
         step_s = (began - self._voted_at) / steps if self._voted_at and steps else 0.0
         self._pauses_s.append(now - began - self._growing_s)
-        self._tell(
-            ledger.Vote(step, statistics.fmean(self._pauses_s), step_s, unable=unable, **marks)
-        )
+        pause_s = statistics.fmean(self._pauses_s)
+        self._tell(ledger.Vote(step, pause_s, step_s, unable=unable, bound=bound, **marks))
         self._voted_step, self._voted_at = step, now
 
     def _slot(self, slot: int, needed: int, wanted: int) -> mmap.mmap:
         if not self._slots or len(self._slots[slot]) < needed:
             began = time.monotonic()
-            rank = int(os.environ["RANK"])
-            self._slots = [_pinned(memory.reserve(path, wanted)) for path in self._paths[rank]]
+            self._slots = [_pinned(memory.reserve(path, wanted)) for path in self._opened.slots]
             self._growing_s = time.monotonic() - began
         return self._slots[slot]
 
@@ -126,8 +138,16 @@ class Supervised:
                 if answer.refusal:
                     self._grant = ledger.Grant(None, None)
                     raise StateError(answer.refusal)
-                self._grant, self._paths = answer.grant, answer.slots or self._paths
+                self._grant, self._opened = answer.grant, answer.opened or self._opened
         return self._grant
+
+
+def _usable(buffer: mmap.mmap, full: bool) -> Manifest:
+    manifest = memory.get_manifest(buffer)
+    if full:
+        return replace(manifest, pieces=manifest.pieces + manifest.copies)
+    shared = {info.key for info in manifest.tensors if info.shared}
+    return replace(manifest, pieces=tuple(p for p in manifest.pieces if p.key not in shared))
 
 
 def _pinned(buffer: mmap.mmap) -> mmap.mmap:

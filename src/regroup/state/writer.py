@@ -1,6 +1,9 @@
 """The writer: a process that takes snapshots from the agent's memory to disk, with no rank."""
 
+import errno
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from regroup.core import ledger
@@ -12,23 +15,50 @@ from regroup.state import checkpoint
 
 def serve(agent: Channel) -> None:
     while taken := agent.take():
-        order: m.WriteCheckpoint = taken[0]
-        directory = Path(os.fsdecode(order.directory))
-        draft = checkpoint.draft_of(directory, order.step, "writer")
-        try:
-            # A copy first, so that the ranks have their slot back long before the disk is done.
-            shares = [_copy_of(path) for path in order.slots]
-            agent.send(ledger.Copied())
-            checkpoint.discard_drafts(directory)
-            while shares:
-                checkpoint.write_share(draft, len(shares) - 1, shares.pop())
-            checkpoint.commit_if_complete(draft, len(order.slots), order.keep)
-        except Exception as error:
+        order: m.ToWriter = taken[0]
+        if isinstance(order, m.WriteShares):
+            serial = order.write.serial
+            agent.send(ledger.Written(serial, _words_of(functools.partial(_write, order, agent))))
+            continue
+        commit = order.commit
+        draft = _draft(commit.write, order.draft)
+        error = commit.error or _words_of(functools.partial(_commit, draft, commit))
+        if error:
             checkpoint.discard(draft)
-            words = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-            agent.send(ledger.Written(one_line(words)))
-        else:
-            agent.send(ledger.Written())
+        agent.send(ledger.Committed(commit.write.serial, error))
+
+
+def _write(order: m.WriteShares, agent: Channel) -> None:
+    try:
+        # A copy first, so that the ranks have their slot back long before the disk is done.
+        shares = [_copy_of(path) for path in order.slots]
+    finally:
+        agent.send(ledger.Copied(order.write.serial))
+    draft = _draft(order.write, order.draft)
+    if order.first == 0:
+        checkpoint.discard_drafts(draft.parent, but=draft)
+    while shares:
+        checkpoint.write_share(draft, order.first + len(shares) - 1, shares.pop())
+
+
+def _commit(draft: Path, commit: ledger.Commit) -> None:
+    (draft / ".committing").unlink(missing_ok=True)  # A writer that was killed may have left it.
+    if not checkpoint.commit_if_complete(draft, commit.ranks, commit.keep):
+        why = f"other nodes' files are not in {draft.parent}, which has to be shared storage"
+        raise OSError(errno.ENOENT, why)
+
+
+def _draft(write: ledger.Write, token: str) -> Path:
+    return checkpoint.draft_of(Path(os.fsdecode(write.directory)), write.whole.step, token)
+
+
+def _words_of(work: Callable[[], None]) -> str:
+    """The words of its error, if it has one."""
+    try:
+        work()
+    except Exception as error:
+        return one_line(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}")
+    return ""
 
 
 def _copy_of(path: str) -> bytearray:

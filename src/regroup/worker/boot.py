@@ -36,6 +36,10 @@ def main() -> None:
         libraries.reveal_all()
         importlib.import_module("regroup.state.writer").serve(channel)
 
-    entries = template.Entries(libraries.prepare, libraries.serve_store, serve_writer)
+    def serve_link(channel: Channel, listener: int | None) -> None:
+        libraries.reveal_all()
+        importlib.import_module("regroup.cluster.link").serve(channel, listener)
+
+    entries = template.Entries(libraries.prepare, libraries.serve_store, serve_writer, serve_link)
     worker, start = template.serve(agent, load, entries)
     launch.run(load, command, worker, start, libraries)

@@ -30,7 +30,9 @@ def run(
     if start.cpus:
         os.sched_setaffinity(0, start.cpus)
     target, *rest = command
-    arguments = [string.Template(word).safe_substitute(local_rank=start.rank) for word in rest]
+    arguments = [
+        string.Template(word).safe_substitute(local_rank=start.local_rank) for word in rest
+    ]
     contact = probe.Contact(load.address, worker, os.getpid(), console=not start.stderr)
     cold = functools.partial(
         _exec, _cold_command(load, target, arguments), dict(os.environ), os.getcwd(), contact

@@ -1,0 +1,26 @@
+"""The agent's time, in which a suspension of the job does not count towards any deadline."""
+
+import math
+import time
+
+LOOK_S = 1.0  # The longest sleep while a deadline runs, so that a suspension can be told from it.
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._read_at = time.monotonic()
+        self._skipped_s = self._sleep_s = 0.0
+
+    def now(self) -> float:
+        read_at, self._read_at = self._read_at, time.monotonic()
+        overslept_s = self._read_at - read_at - self._sleep_s
+        self._sleep_s = 0.0
+        if overslept_s > LOOK_S:
+            self._skipped_s += overslept_s
+        return self._read_at - self._skipped_s
+
+    def sleep_until(self, deadline: float) -> float:
+        """How long to sleep for. The next reading expects as much."""
+        left_s = max(deadline - self.now(), 0)
+        self._sleep_s = left_s if left_s == math.inf else min(left_s, LOOK_S)
+        return self._sleep_s

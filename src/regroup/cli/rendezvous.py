@@ -1,0 +1,229 @@
+"""From torchrun's rendezvous flags, or Slurm's variables, to how the nodes meet."""
+
+import argparse
+import importlib.util
+import os
+import re
+import uuid
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from regroup.cli import slurm
+from regroup.cli.parser import numbers, positive_seconds, seconds
+from regroup.core.spec import ClusterSpec, Refusal, is_loopback
+from regroup.core.text import install_extra
+
+SECRET = "REGROUP_SECRET"
+MAX_NODES = 16_384
+_MIN_NODE_TIMEOUT_S = 2.0  # etcd grants no shorter lease.
+_MAX_ID = 256
+_MAX_SECRET = 1 << 16
+_PORTS = {"static": None, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
+# Each setting of --rdzv-conf, with the names that torchrun's several backends have for it.
+_SETTINGS = {
+    "join_timeout": ("timeout",),
+    "last_call_timeout": (),
+    "is_host": (),
+    "any_arguments": (),
+    "protocol": (),
+    "ca_cert": ("cacert",),
+    "cert": ("ssl_cert",),
+    "key": ("ssl_cert_key",),
+}
+
+
+class Rendezvous(NamedTuple):
+    run_id: str
+    cluster: ClusterSpec = ClusterSpec()
+    master_addr: str = "127.0.0.1"  # This and the port are for a job on one node.
+    master_port: int = 0
+
+
+def describe(
+    flags: argparse.Namespace, variables: Mapping[str, str], notices: list[str]
+) -> Rendezvous:
+    backend = flags.rdzv_backend or "static"
+    if backend not in _PORTS:
+        raise Refusal(f"--rdzv-backend {backend}: give static, c10d or etcd")
+    given_id = flags.rdzv_id if flags.rdzv_id not in ("", "none") else None
+    if given_id and not (given_id.isprintable() and len(given_id) <= _MAX_ID):
+        raise Refusal(f"--rdzv-id {given_id!r}: use up to {_MAX_ID} printable characters")
+    settings, endpoints = _settings(flags.rdzv_conf), _endpoints(flags, backend)
+    placed = flags.standalone or flags.rdzv_endpoint or flags.master_addr
+    low, high = _nodes(flags.nnodes or "1")
+    wants_slurm = (backend.startswith("etcd") or not placed) and (high > 1 or not flags.nnodes)
+    step = slurm.step(variables) if wants_slurm and not flags.standalone else None
+    if step:
+        low, high = (low, high) if flags.nnodes else (step.nodes, step.nodes)
+        given_id = given_id or step.job_id
+    run_id = given_id or str(uuid.uuid4())
+    if high == 1 and (flags.standalone or not (backend.startswith("etcd") and endpoints)):
+        return Rendezvous(run_id, ClusterSpec(), *_one_node(flags, backend, endpoints, notices))
+    if flags.standalone:
+        raise Refusal(f"--standalone is for one node; with --nnodes {flags.nnodes}, leave it out")
+    cluster = ClusterSpec(
+        job_id=given_id or "none",
+        min_nodes=low,
+        max_nodes=high,
+        local_addr=flags.local_addr or "",
+        node_timeout_s=flags.node_timeout or ClusterSpec().node_timeout_s,
+        secret=_secret(variables),
+    )
+    if cluster.node_timeout_s < _MIN_NODE_TIMEOUT_S:
+        raise Refusal(
+            f"--node-timeout {flags.node_timeout:g}: give {_MIN_NODE_TIMEOUT_S:g} or more"
+        )
+    cluster = _engine(cluster, flags, backend, endpoints, step, notices)
+    return Rendezvous(run_id, _configured(cluster, settings, notices))
+
+
+def _nodes(text: str) -> tuple[int, int]:
+    nodes = re.fullmatch("([0-9]{1,9})(?::([0-9]{1,9}))?", text)
+    if not nodes or not 0 < int(nodes[1]) <= int(nodes[2] or nodes[1]) <= MAX_NODES:
+        raise Refusal(f"--nnodes {text}: give N or MIN:MAX, with 0 < MIN <= MAX <= {MAX_NODES}")
+    return int(nodes[1]), int(nodes[2] or nodes[1])
+
+
+def _endpoints(flags: argparse.Namespace, backend: str) -> list[tuple[str, int]]:
+    found = []
+    for text in flags.rdzv_endpoint.split(",") if flags.rdzv_endpoint else ():
+        endpoint = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]*)(?::([^:]*))?", text.strip(), re.ASCII)
+        if not endpoint:
+            raise Refusal(f"--rdzv-endpoint {text}: give HOST:PORT, or [IPv6]:PORT")
+        port = _PORTS[backend] if endpoint[2] is None else endpoint[2]
+        if port is None and not flags.standalone:
+            raise Refusal(f"--rdzv-endpoint {text}: add a port, as in HOST:29500")
+        [number] = numbers("--rdzv-endpoint's port", [str(0 if port is None else port)], 0, 65535)
+        found.append((endpoint[1].strip("[]") or "localhost", number))
+    if len(found) > 1 and not backend.startswith("etcd"):
+        raise Refusal(f"--rdzv-endpoint {flags.rdzv_endpoint}: only etcd takes several")
+    return found
+
+
+def _master(flags: argparse.Namespace, host: str, port: int) -> tuple[str, int]:
+    given = port if flags.master_port is None else flags.master_port
+    return flags.master_addr or host, numbers("--master-port", [str(given)], 0, 65535)[0]
+
+
+def _one_node(
+    flags: argparse.Namespace, backend: str, endpoints: list[tuple[str, int]], notices: list[str]
+) -> tuple[str, int]:
+    """Where the first attempt's store listens. Port 0 is any free one."""
+    _unused(flags, ("rdzv_conf", "local_addr", "node_timeout"), "the job has one node", notices)
+    host, port = endpoints[0] if endpoints else _master(flags, "127.0.0.1", 0)
+    if flags.standalone or backend != "static":
+        unused = ("rdzv_endpoint", "master_addr", "master_port", "node_rank")
+        etcd = ("rdzv_backend",) * backend.startswith("etcd")
+        _unused(flags, unused + etcd, "one node uses a free port on loopback", notices)
+        return "127.0.0.1", 0
+    if flags.node_rank:
+        raise Refusal(f"--node-rank {flags.node_rank}: a job on one node has only node 0")
+    if not is_loopback(host):
+        notices.append(f"the address {host} has no effect: a job on one node talks over loopback")
+        return "127.0.0.1", port
+    return host, port
+
+
+def _engine(
+    cluster: ClusterSpec,
+    flags: argparse.Namespace,
+    backend: str,
+    endpoints: list[tuple[str, int]],
+    step: slurm.Step | None,
+    notices: list[str],
+) -> ClusterSpec:
+    if backend == "static" and not step:
+        node_rank = flags.node_rank or 0
+        if node_rank >= cluster.max_nodes:
+            raise Refusal(f"--node-rank {node_rank}: the nodes are 0 to {cluster.max_nodes - 1}")
+        cluster = replace(cluster, static=True, node_rank=node_rank, is_host=node_rank == 0)
+        endpoints = endpoints or [_master(flags, "127.0.0.1", 29500)]
+    elif step and not backend.startswith("etcd"):
+        cluster = replace(cluster, node_rank=step.node_rank, is_host=step.node_rank == 0)
+        endpoints = [_master(flags, step.host, step.port)]
+    else:
+        _unused(flags, ("master_addr", "master_port", "node_rank"), "it is for static", notices)
+        cluster = replace(cluster, node_rank=step.node_rank if step else None)
+        endpoints = endpoints or [("localhost", _PORTS[backend] or 0)]
+    if not all(port for _, port in endpoints):
+        raise Refusal("port 0 is a free one that no other node could know; name a port")
+    if not backend.startswith("etcd"):
+        return replace(cluster, engine="tcpstore", endpoints=tuple(endpoints))
+    if importlib.util.find_spec("etcd3gw") is None:
+        raise Refusal(f"--rdzv-backend etcd needs its client: {install_extra('etcd')}", 1)
+    if cluster.job_id == "none":
+        raise Refusal("--rdzv-backend etcd needs --rdzv-id, to tell this job from others there")
+    if backend == "etcd-v2":
+        notices.append("--rdzv-backend etcd-v2 is taken as etcd: regroup uses its v3 API")
+    return replace(cluster, engine="etcd", endpoints=tuple(endpoints))
+
+
+def _settings(text: str | None) -> dict[str, str]:
+    pairs = [re.fullmatch("([^=]+)=(.+)", item) for item in text.split(",")] if text else []
+    if not all(pairs):
+        raise Refusal(f"--rdzv-conf {text}: give KEY=VALUE,KEY=VALUE")
+    names = {alias: name for name, aliases in _SETTINGS.items() for alias in aliases}
+    return {names.get(p[1].strip(), p[1].strip()): p[2].strip() for p in pairs if p}
+
+
+def _configured(cluster: ClusterSpec, settings: dict[str, str], notices: list[str]) -> ClusterSpec:
+    for name, value in settings.items():
+        try:
+            if name == "join_timeout":
+                cluster = replace(cluster, join_timeout_s=positive_seconds(value))
+            elif name == "last_call_timeout":
+                cluster = replace(cluster, last_call_s=seconds(value))
+            elif name == "any_arguments" or (name == "is_host" and cluster.engine == "tcpstore"):
+                cluster = replace(cluster, **{name: _switch(value)})
+            elif name == "protocol" and cluster.engine == "etcd":
+                cluster = replace(cluster, tls=_switch(value, ("https",), ("http",)))
+            elif name in ("ca_cert", "cert", "key") and cluster.engine == "etcd":
+                cluster = replace(cluster, **{name: _readable(value)}, tls=True)
+            else:
+                notices.append(f"--rdzv-conf {name} has no effect")
+        except argparse.ArgumentTypeError as error:
+            raise Refusal(f"--rdzv-conf {name}: {error}") from None
+    if bool(cluster.cert) != bool(cluster.key):
+        raise Refusal("--rdzv-conf: give both cert and key, or neither")
+    return cluster
+
+
+def _switch(
+    text: str,
+    on: tuple[str, ...] = ("1", "true", "t", "yes", "y"),
+    off: tuple[str, ...] = ("0", "false", "f", "no", "n"),
+) -> bool:
+    if text.lower() not in on + off:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither {on[0]} nor {off[0]}")
+    return text.lower() in on
+
+
+def _readable(path: str) -> str:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        raise argparse.ArgumentTypeError(f"cannot read the file {path}")
+    return os.path.abspath(path)
+
+
+def _secret(variables: Mapping[str, str]) -> bytes:
+    """The variable's text, or that of the file which it names."""
+    text = variables.get(SECRET, "")
+    folder = os.path.dirname(text)
+    if not (os.path.exists(text) or (folder not in ("", "/") and os.path.isdir(folder))):
+        return os.fsencode(text)
+    try:
+        with open(text, "rb") as file:
+            secret = file.read(_MAX_SECRET).removeprefix(b"\xef\xbb\xbf").strip()
+    except OSError as error:
+        raise Refusal(f"{SECRET} names the file {text}: {error.strerror}; check the path") from None
+    if not secret:
+        raise Refusal(f"{SECRET} names the file {text}, which is empty; put a secret in it")
+    return secret
+
+
+def _unused(
+    flags: argparse.Namespace, names: tuple[str, ...], why: str, notices: list[str]
+) -> None:
+    if given := [f"--{name.replace('_', '-')}" for name in names if getattr(flags, name)]:
+        notices.append(f"{', '.join(given)}: no effect; {why}")

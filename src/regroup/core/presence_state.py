@@ -1,0 +1,111 @@
+"""What a launcher knows of its place in the job, and can order. `presence` has the rules."""
+
+import math
+
+from regroup.core import linkage as k
+from regroup.core import protocol as p
+from regroup.core.job_state import Job
+from regroup.core.membership import Member
+from regroup.core.record import Record
+from regroup.core.spec import ClusterSpec
+
+
+class Presence(Record, frozen=True):
+    member: Member
+    view: Job  # As the published decisions have it.
+    job: Job | None = None  # While this node leads: with those on their way, and the facts.
+    nonce: str = ""
+    linked: bool = False
+    read: int = 0  # Entries.
+    bid: tuple[int, int] | None = None  # The term that it last tried to lead in, and from where.
+    history: tuple[p.Decision, ...] = ()  # From before it was first admitted.
+    welcomed: bool = False
+    lives: int = 0
+    ready: bool = False
+    store_port: int = 0
+    standing: tuple[p.Fact, ...] = ()
+    unsent: tuple[p.Fact, ...] = ()
+    posted: int = 0
+    claimed: bool = False
+    complaint: str = ""  # The link's last.
+    since: float = 0.0  # Of the wait to be admitted.
+    linked_at: float = 0.0
+    renewed_at: float = 0.0
+    renew_at: float = 0.0  # Never, while one is under way. So with the next two.
+    check_at: float = 0.0
+    join_at: float = 0.0
+    checked_at: float | None = None  # This and the next are on the link's clock.
+    trust_at: float = -math.inf
+    end: p.Finish | None = None
+    retire_at: float = math.inf
+    exit_at: float = math.inf
+
+    @property
+    def cluster(self) -> ClusterSpec:
+        return self.view.spec.cluster
+
+    @property
+    def name(self) -> str:
+        return self.member.name
+
+    @property
+    def admitted(self) -> bool:
+        return self.name in self.view.roster
+
+
+class Tell(Record, frozen=True):
+    fact: p.Fact
+
+
+class Available(Record, frozen=True):
+    """The node can start ranks."""
+
+
+class Offer(Record, frozen=True):
+    """The port of the next store that this node would hold."""
+
+    store_port: int
+
+
+class LinkDied(Record, frozen=True):
+    pass
+
+
+class Tick(Record, frozen=True):
+    pass
+
+
+Event = Tell | Available | Offer | LinkDied | Tick | k.FromLink
+
+
+class Show(Record, frozen=True):
+    """For the report and, unless it is only `history`, for the console."""
+
+    decision: p.Decision
+    history: bool = False
+
+
+class Obey(Record, frozen=True):
+    """A decision that concerns this node's ranks."""
+
+    decision: p.Decision
+
+
+class StandBy(Record, frozen=True):
+    """The job runs, and this node has no seat in it."""
+
+
+class Evict(Record, frozen=True):
+    """Kill the ranks: they are of an attempt that has gone on without them."""
+
+
+class Say(Record, frozen=True):
+    text: str
+
+
+class Exit(Record, frozen=True):
+    status: int
+
+
+Action = k.ToLink | Show | Obey | StandBy | Evict | Say | Exit
+Step = tuple[Presence, list[Action]]

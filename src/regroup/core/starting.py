@@ -1,0 +1,116 @@
+"""The job's rules between attempts: wait for nodes, settle the last attempt, start or finish."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from regroup.core import membership
+from regroup.core import protocol as p
+from regroup.core.incident import highest
+from regroup.core.job_state import Job, Step, decided
+from regroup.core.membership import Seats, world_size
+from regroup.core.whereabouts import Kept, is_usable
+
+SETTLE_S = 1800.0  # For the last checkpoint.
+FIRST_NOTICE_S = 10.0
+
+
+def advance(job: Job, now: float) -> Step:
+    if not job.all_in(job.cleared):
+        return job, []  # A new leader has yet to be told again.
+    if job.settle and not job.all_in(job.settled) and now < job.settle_at + SETTLE_S:
+        return _until(job, job.settle_at + SETTLE_S)
+    if job.result:
+        return decided(job, now, _settle(job, save=True) or job.result)
+    kept = _kept(job)
+    if job.leaving:
+        taken = any(k.whole.bound or len(k.seats) == 1 for k in kept.values())
+        leaves = [p.Dropped(job.roster[name], signum) for name, signum in job.leaving.items()]
+        settle = _settle(job, save=taken)
+        return decided(job, now, *([settle] if settle else leaves))
+    cluster, first = job.spec.cluster, job.attempt < 0
+    needed = cluster.max_nodes if first and cluster.static else cluster.min_nodes
+    if len(job.roster) < needed:
+        return _await_nodes(job, needed, now)
+    last_call_at = job.joined_at + cluster.last_call_s
+    if first and len(job.roster) < cluster.max_nodes and now < last_call_at:
+        return _until(job, last_call_at)
+    return _until(job, job.restart_at) if now < job.restart_at else _start(job, kept, now)
+
+
+def _start(job: Job, kept: Mapping[str, Kept], now: float) -> Step:
+    culprit = None if job.pinned else membership.repeat_culprit(job.culprits)
+    shunned = [culprit] if culprit else []
+    seats = membership.arrange(job.spec.cluster, job.roster, job.seats, shunned, not job.pinned)
+    if seats is None or seats[0].name not in job.store_ports:
+        return job, []
+    stranded = [k for k in kept.values() if not is_usable(k, seats)]
+    by_choice = len(job.seated) == len(job.seats)
+    if by_choice and not job.pinned and not all(k.whole.lasting for k in stranded):
+        text = "the nodes stay as they are: sharded state can only move through a `directory`"
+        return replace(job, pinned=True), [p.Remark(text)]
+    save = by_choice and bool(stranded)
+    if (save or not _parked_can_resume(job, seats)) and (settle := _settle(job, save)):
+        return decided(job, now, settle)
+    remarks = [] if by_choice else [p.Remark(_going_back(k)) for k in stranded]
+    if culprit and culprit in job.roster and membership.index_of(seats, culprit) is None:
+        why = f"the last {membership.STRIKES} incidents were its ranks'"
+        remarks.append(p.Remark(f"node {job.roster[culprit]} is swapped for a spare: {why}"))
+    if job.seats and seats != job.seats:
+        remarks.append(p.Remark(f"going on with {len(seats)} nodes and {world_size(seats)} ranks"))
+    rung = highest(job.cleared[s.name].rung if s.name in job.cleared else "warm" for s in seats)
+    start = p.StartAttempt(
+        job.attempt + 1,
+        seats,
+        job.store_ports[seats[0].name],
+        highest([rung, "warm"]) if job.settle else rung,
+        {name: k for name, k in kept.items() if k not in stranded},
+    )
+    return decided(job, now, *remarks, start)
+
+
+def _settle(job: Job, save: bool) -> p.Settle | None:
+    """None if that has been done."""
+    done = job.settle is not None and job.settle.save >= save
+    return None if done or not job.seated else p.Settle(job.attempt, save)
+
+
+def _kept(job: Job) -> dict[str, Kept]:
+    wholes = [pair for cleared in job.cleared.values() for pair in cleared.wholes.items()]
+    wholes.sort(key=lambda pair: pair[1].step)
+    return {**job.kept, **{name: Kept(whole, job.seats) for name, whole in wholes}}
+
+
+def _parked_can_resume(job: Job, seats: Seats) -> bool:
+    """A process may have read its rank at any time, and a new one begins at the script's top."""
+    calls = {name: job.cleared[name].parked_in for name in job.seated}
+    if set(calls.values()) <= {None}:
+        return True
+    same_shape = [seat.ranks for seat in seats] == [seat.ranks for seat in job.seats]
+    moved = (old.name for old, new in zip(job.seats, seats, strict=False) if old != new)
+    if not same_shape or any(calls.get(name) is not None for name in moved):
+        return False
+    return set(calls.values()) <= {None, 0} or (seats == job.seats and len({*calls.values()}) == 1)
+
+
+def _await_nodes(job: Job, needed: int, now: float) -> Step:
+    cluster, waited_s = job.spec.cluster, now - job.since
+    notice_s = min(max(FIRST_NOTICE_S, 2.5 * job.noticed_s), cluster.join_timeout_s)
+    at_once = job.attempt >= 0 and not job.noticed_s
+    if now < job.since + notice_s and not at_once:
+        return _until(job, job.since + notice_s)
+    text = membership.missing(cluster, job.roster, needed)
+    if now >= job.since + cluster.join_timeout_s:
+        mend = "start the others, or allow longer with --rdzv-conf join_timeout=SECONDS"
+        return decided(job, now, p.GiveUp(f"after {waited_s:.0f} s, only {text}; {mend}"))
+    remark = p.Remark(f"{text}; waiting {cluster.join_timeout_s - waited_s:.0f} s more")
+    return replace(job, noticed_s=max(waited_s, 1.0)), [remark]
+
+
+def _going_back(kept: Kept) -> str:
+    back = "the newest checkpoint in its directory" if kept.whole.lasting else "the start"
+    return f"a part of step {kept.whole.step}'s state went with a node; going back to {back}"
+
+
+def _until(job: Job, moment: float) -> Step:
+    return replace(job, wake_at=min(job.wake_at, moment)), []

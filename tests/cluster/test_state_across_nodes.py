@@ -1,0 +1,98 @@
+"""A node's loss costs no work, unless it takes shards with it."""
+
+import json
+import signal
+
+import pytest
+from nodes import TIMEOUT, kill
+from training import TRAINING
+
+SEAT = "mark(f'seat{ATTEMPT}-{RANK}', os.environ['TEST_MARK'])\n"
+
+
+def settings(**given):
+    return {"SETTINGS": json.dumps(given), "PET_PRELOAD": None}
+
+
+def unbroken(jobs, ranks, **given):
+    job = jobs.run(TRAINING, ranks=ranks, env=settings(**given)).ends(0)
+    return [job.fact(f"end{rank}") for rank in range(ranks)]
+
+
+def paused(job, attempt, ranks):
+    """The launcher of each rank, once all have come to this attempt's pause."""
+    assert [job.fact(f"paused{attempt}-{rank}") for rank in range(ranks)] == [None] * ranks
+    marks = {node.mark: node for node in job.all}
+    return [marks[job.fact(f"seat{attempt}-{rank}")] for rank in range(ranks)]
+
+
+def test_ddp_loses_no_work_with_a_rank_or_with_either_node(nodes, jobs, etcd):
+    env = settings(faults={"0": [2, "snapshot", 3, "kill"]}, pauses={"1": 6, "2": 9})
+    job = nodes(SEAT, TRAINING, restarts=3, flags=[TIMEOUT], env=env, etcd=etcd())
+    job.start(ranks=2), job.start(ranks=1)
+    for attempt in (1, 2):
+        seats = list(dict.fromkeys(paused(job, attempt, 3)))
+        lost = seats[attempt - 1]
+        job.start(ranks=paused(job, attempt, 3).count(lost)).said("waits as a spare")
+        kill(lost)
+    for node in job.all:
+        assert node.process.poll() == -signal.SIGKILL or node.ends(0)
+    assert [job.fact(f"first{attempt}-0")[0] for attempt in (1, 2, 3)] == [2, 6, 9]
+    assert [job.fact(f"end{rank}") for rank in range(3)] == unbroken(jobs, 3)
+
+
+def test_ddp_shrinks_and_grows_from_memory_and_its_checkpoint_is_whole(nodes, jobs):
+    steps = {"every": 1, "directory": "kept", "save_every": 1000}
+    env = settings(pauses={"0": 4, "1": 8}, steps=steps)
+    job = nodes(SEAT, TRAINING, nnodes="1:2", restarts=1, flags=[TIMEOUT], env=env)
+    host, other = job.several(2)
+    paused(job, 0, 2)
+    kill(other)
+    paused(job, 1, 1)
+    job.start().ends(0)
+    assert [job.fact(f"first{attempt}-0")[0] for attempt in (1, 2)] == [4, 8]
+    assert (
+        job.fact("first2-1") == job.fact("first2-0") and "is of 2 ranks, not 1" in host.ends(0).err
+    )
+    later = jobs.run(TRAINING, ranks=2, env=settings(steps=steps)).ends(0)
+    assert [later.fact(f"end{rank}") for rank in (0, 1)] == [job.fact(f"end{r}") for r in (0, 1)]
+
+
+@pytest.mark.parametrize(("signum", "resumed"), [(signal.SIGKILL, 4), (signal.SIGTERM, 7)])
+def test_shards_go_through_the_directory(nodes, jobs, signum, resumed):
+    """A node that leaves politely has them written first."""
+    steps = {"every": 1, "directory": "kept", "save_every": 4}
+    env = settings(
+        fsdp=True, faults={"0": [1, "backward", 2, "raise"]}, pauses={"1": 7}, steps=steps
+    )
+    job = nodes(SEAT, TRAINING, restarts=2, flags=[TIMEOUT], env=env)
+    host, other = job.several(2)
+    paused(job, 1, 2)
+    spare = job.start()
+    spare.said("waits as a spare")
+    host.wait_for((jobs.folder / "kept/step-00000004").exists, "a checkpoint")
+    other.signal(signum)
+    host.ends(0), spare.ends(0)
+    assert job.fact("first1-0")[0] in (1, 2) and job.fact("first2-0")[0] == resumed
+    assert "went with a node" in host.err and other.process.wait() and not other.processes()
+    assert [job.fact(f"end{rank}") for rank in (0, 1)] == unbroken(jobs, 2, fsdp=True)
+
+
+def test_a_schedulers_warning_writes_a_checkpoint_and_storage_has_to_be_shared(nodes, jobs):
+    script = """
+    import regroup, torch.distributed as dist
+    dist.init_process_group("gloo")
+    for directory in ("shared", f"own{RANK}"):
+        for step in regroup.State(notes={}).steps(4, every=1, directory=directory, save_every=9):
+            if step == 3 and directory == "shared":
+                dist.barrier()
+                mark(f"paused{RANK}")
+                until("go")
+    """
+    job = nodes(script)
+    host, other = job.several(2)
+    job.fact("paused0"), job.fact("paused1")
+    other.signal(signal.SIGUSR1)
+    host.wait_for(lambda: list(jobs.folder.glob("shared/step-0000000[23]")), "a checkpoint")
+    host.tell("go")
+    assert "has to be shared storage" in host.ends(0).err and other.ends(0)

@@ -1,0 +1,144 @@
+"""A real etcd, and real hosts in network namespaces, for tests and benchmarks."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import shutil
+import subprocess
+import urllib.request
+import uuid
+
+from harness import free_port, wait_until
+
+NO_ETCD = "needs etcd: `apt install etcd-server`, or conda-forge's etcd"
+NO_NETWORK = "needs root, iproute2 and nftables, for network namespaces"
+
+
+class Etcd:
+    """A cluster whose members listen on loopback or, inside `network`, on its switch."""
+
+    def __init__(self, folder, members=1, flags=(), scheme="http", network=None):
+        self.host = network.switch_address if network else "127.0.0.1"
+        self.ports = [free_port() for _ in range(members)]
+        self._enter = network.enter("switch") if network else ()
+        peers = [f"http://{self.host}:{free_port()}" for _ in range(members)]
+        everyone = ",".join(f"m{index}={url}" for index, url in enumerate(peers))
+        self._commands = [
+            [
+                *(*self._enter, "etcd", f"--name=m{index}", f"--data-dir={folder}/etcd{index}"),
+                *(
+                    f"--{kind}-client-urls={scheme}://{self.host}:{port}"
+                    for kind in ("listen", "advertise")
+                ),
+                *(f"--{kind}-peer-urls={peer}" for kind in ("listen", "initial-advertise")),
+                *(
+                    f"--initial-cluster={everyone}",
+                    "--heartbeat-interval=50",
+                    "--election-timeout=500",
+                ),
+                *flags,
+            ]
+            for index, (port, peer) in enumerate(zip(self.ports, peers, strict=True))
+        ]
+        self._log = folder / "etcd.log"
+        self.members = [None] * members
+        for index in range(members):
+            self.start(index)
+        wait_until(lambda: "ready to serve client" in self._log.read_text(), "etcd")
+
+    @property
+    def endpoints(self):
+        return ",".join(f"{self.host}:{port}" for port in self.ports)
+
+    def start(self, index):
+        with self._log.open("ab") as log:
+            self.members[index] = subprocess.Popen(self._commands[index], stdout=log, stderr=log)
+
+    def kill(self, index):
+        self.members[index].kill()
+        self.members[index].wait()
+
+    def leader(self):
+        statuses = [self._ask(port, "maintenance/status", {}) for port in self.ports]
+        return next(i for i, s in enumerate(statuses) if s["leader"] == s["header"]["member_id"])
+
+    def count_keys(self):
+        everything = {"key": "AA==", "range_end": "AA==", "count_only": True}
+        port = next(p for p, m in zip(self.ports, self.members, strict=True) if m.poll() is None)
+        return int(self._ask(port, "kv/range", everything).get("count", 0))
+
+    def close(self):
+        for index in range(len(self.members)):
+            self.kill(index)
+
+    def _ask(self, port, path, request):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(
+            f"http://{self.host}:{port}/v3/{path}", json.dumps(request).encode()
+        ) as reply:
+            return json.load(reply)
+
+
+class Network:
+    """Hosts 0, 1, 2 ... and a switch, each in a namespace that is made here."""
+
+    def __init__(self, hosts):
+        self._prefix = f"rg{uuid.uuid4().hex[:8]}"
+        self._made = []
+        self.switch_address = "10.77.0.254"
+        self._add("switch")
+        self._ip("switch", "link add lan type bridge")
+        self._up("switch", self.switch_address)
+        for host in range(hosts):
+            self._add(host)
+            self._ip(
+                "switch", f"link add p{host} type veth peer name lan netns {self._prefix}{host}"
+            )
+            self._ip("switch", f"link set p{host} master lan up")
+            self._up(host, self.address(host))
+
+    @staticmethod
+    def is_possible():
+        if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
+            return False
+        try:
+            with contextlib.closing(Network(1)) as network:
+                network.cut(0)
+        except subprocess.CalledProcessError:
+            return False
+        return True
+
+    def address(self, host):
+        return str(ipaddress.ip_address("10.77.0.1") + host)
+
+    def enter(self, host):
+        return ("ip", "netns", "exec", f"{self._prefix}{host}")
+
+    def cut(self, host, which=""):
+        """Drop the packets to and from this host; `which` narrows that, in nftables' words."""
+        chains = (
+            f"chain {name} {{ type filter hook {name} priority 0; {way} lan {which} drop; }}"
+            for name, way in (("input", "iifname"), ("output", "oifname"))
+        )
+        rules = "table inet cut {\n" + "\n".join(chains) + "\n}\n"
+        subprocess.run([*self.enter(host), "nft", "-f", "-"], input=rules.encode(), check=True)
+
+    def mend(self, host):
+        subprocess.run([*self.enter(host), "nft", "flush", "ruleset"], check=True)
+
+    def close(self):
+        for name in self._made:
+            subprocess.run(["ip", "netns", "delete", name], check=True)
+
+    def _add(self, host):
+        subprocess.run(["ip", "netns", "add", f"{self._prefix}{host}"], check=True)
+        self._made.append(f"{self._prefix}{host}")
+        self._ip(host, "link set lo up")
+
+    def _up(self, host, address):
+        self._ip(host, f"address add {address}/24 dev lan")
+        self._ip(host, "link set lan up")
+
+    def _ip(self, host, words):
+        subprocess.run(["ip", "-n", f"{self._prefix}{host}", *words.split()], check=True)
