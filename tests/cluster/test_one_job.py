@@ -24,7 +24,8 @@ def test_nodes_of_different_sizes_give_their_ranks_torchruns_environment(nodes, 
         jobs.start(*TORCHRUN, *job.flags, *own, "train.py", "theirs", facts=job.facts)
         for own in (["--node-rank=0", "--nproc-per-node=2"], ["--node-rank=1"])
     ]
-    assert [launcher.ends(0) for launcher in theirs]
+    for launcher in theirs:
+        launcher.ends(0)
     assert [job.fact(f"ours{r}") for r in range(3)] == [job.fact(f"theirs{r}") for r in range(3)]
 
 

@@ -3,7 +3,6 @@
 import json
 import signal
 
-import pytest
 from nodes import TIMEOUT, kill
 from training import TRAINING
 
@@ -11,7 +10,7 @@ SEAT = "mark(f'seat{ATTEMPT}-{RANK}', os.environ['TEST_MARK'])\n"
 
 
 def settings(**given):
-    return {"SETTINGS": json.dumps(given), "PET_PRELOAD": None}
+    return {"SETTINGS": json.dumps(given), "PET_PRELOAD": None, "OMP_NUM_THREADS": "1"}
 
 
 def unbroken(jobs, ranks, **given):
@@ -58,23 +57,24 @@ def test_ddp_shrinks_and_grows_from_memory_and_its_checkpoint_is_whole(nodes, jo
     assert [later.fact(f"end{rank}") for rank in (0, 1)] == [job.fact(f"end{r}") for r in (0, 1)]
 
 
-@pytest.mark.parametrize(("signum", "resumed"), [(signal.SIGKILL, 4), (signal.SIGTERM, 7)])
-def test_shards_go_through_the_directory(nodes, jobs, signum, resumed):
-    """A node that leaves politely has them written first."""
+def test_shards_go_through_the_directory_and_a_polite_node_has_them_written_first(nodes, jobs):
     steps = {"every": 1, "directory": "kept", "save_every": 4}
-    env = settings(
-        fsdp=True, faults={"0": [1, "backward", 2, "raise"]}, pauses={"1": 7}, steps=steps
-    )
+    faults, pauses = {"0": [1, "backward", 2, "raise"]}, {"1": 6, "2": 7}
+    env = settings(fsdp=True, faults=faults, pauses=pauses, steps=steps)
     job = nodes(SEAT, TRAINING, restarts=2, flags=[TIMEOUT], env=env)
-    host, other = job.several(2)
+    host, killed = job.several(2)
     paused(job, 1, 2)
-    spare = job.start()
-    spare.said("waits as a spare")
+    spares = job.several(2)
+    for spare in spares:
+        spare.said("waits as a spare")
     host.wait_for((jobs.folder / "kept/step-00000004").exists, "a checkpoint")
-    other.signal(signum)
-    host.ends(0), spare.ends(0)
-    assert job.fact("first1-0")[0] in (1, 2) and job.fact("first2-0")[0] == resumed
-    assert "went with a node" in host.err and other.process.wait() and not other.processes()
+    kill(killed)
+    polite = paused(job, 2, 2)[1]
+    polite.signal(signal.SIGTERM)
+    for node in (host, *spares):
+        node.ends(143 if node is polite else 0)
+    assert job.fact("first1-0")[0] in (1, 2) and host.err.count("went with a node") == 1
+    assert [job.fact(f"first{attempt}-0")[0] for attempt in (2, 3)] == [4, 7]
     assert [job.fact(f"end{rank}") for rank in (0, 1)] == unbroken(jobs, 2, fsdp=True)
 
 

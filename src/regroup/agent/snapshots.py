@@ -45,6 +45,7 @@ class Snapshots:
         self._tally = Tally(self._peers.send, self._commit, self._learn, say)
         self._writers = Writers(template, board, self._to_tally)
         self._shelves: defaultdict[str, Shelf] = defaultdict(Shelf)
+        self._directories: dict[str, bytes] = {}  # Shared storage may be mounted elsewhere here.
         self._job = self._draft = ""
         # Of this attempt.
         self._seats: Seats = ()
@@ -99,7 +100,7 @@ class Snapshots:
             except StateError as error:
                 self._tell(local_rank, m.Granted(series, refusal=one_line(str(error))))
                 return
-            self._opening[series, local_rank] = None
+            self._opening[series, local_rank], self._directories[series] = None, word.directory
         elif isinstance(word, ledger.Vote) and len(self._seats) > 1 and not word.bound:
             copy = (
                 b"" if word.unable else self._shelves[series].small_part(local_rank, _free(known))
@@ -159,6 +160,7 @@ class Snapshots:
             case ledger.Tell():
                 self._grant(series, body.rank - self._seat.first, body.grant)
             case ledger.Write():
+                body = self._here(series, body)
                 ranks = range(self._seat.member.nproc)
                 slots = tuple(self._shelves[series].path(rank, body.whole.slot) for rank in ranks)
                 self._writers.order(
@@ -206,7 +208,11 @@ class Snapshots:
         self._tell(local_rank, m.Granted(series, grant, opened))
 
     def _commit(self, series: str, commit: ledger.Commit) -> None:
+        commit = replace(commit, write=self._here(series, commit.write))
         self._writers.order(series, m.CommitShares(commit, self._draft))
+
+    def _here(self, series: str, write: ledger.Write) -> ledger.Write:
+        return replace(write, directory=self._directories.get(series) or write.directory)
 
 
 def _free(whole: Whole | None) -> int:

@@ -117,7 +117,8 @@ def apply(job: Job, decision: p.Decision, now: float) -> Job:
         case p.Testify():
             return replace(job, phase=Phase.JUDGING, failed_at=now)
         case p.EndAttempt(verdict=verdict):
-            job = replace(job, failed_at=now) if job.phase is Phase.RUNNING else job
+            if job.phase is Phase.RUNNING:  # A lost node was last heard of a timeout ago.
+                job = replace(job, failed_at=now - job.spec.cluster.node_timeout_s * bool(job.lost))
             restarts = verdict.restarts if verdict else job.restarts
             return replace(job, phase=Phase.ENDING, verdict=verdict, restarts=restarts)
         case p.AttemptOver():

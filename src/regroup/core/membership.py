@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from regroup.core.record import Record
 from regroup.core.spec import ClusterSpec, Place
+from regroup.core.text import counted, name_ranks
 
 STRIKES = 3  # Incidents running with one node as their culprit, before a spare takes its seat.
 
@@ -115,6 +116,13 @@ def repeat_culprit(culprits: Sequence[str]) -> str | None:
     """`culprits` names the node at fault in each incident, or is empty where none alone was."""
     last = set(culprits[-STRIKES:])
     return (last.pop() or None) if len(culprits) >= STRIKES and len(last) == 1 else None
+
+
+def change(before: Seats, seats: Seats) -> str:
+    names = {seat.name for seat in before}
+    new = [f"{s.member} takes {name_ranks(s.ranks)}" for s in seats if s.name not in names]
+    size = f"going on with {counted(len(seats), 'node')} and {counted(world_size(seats), 'rank')}"
+    return f"{size}: {_some(new)}" if new else size
 
 
 def missing(cluster: ClusterSpec, roster: Roster, needed: int) -> str:

@@ -8,7 +8,7 @@ from regroup.core import membership
 from regroup.core import protocol as p
 from regroup.core.incident import highest
 from regroup.core.job_state import Job, Step, decided
-from regroup.core.membership import Seats, world_size
+from regroup.core.membership import Seats
 from regroup.core.whereabouts import Kept, is_usable
 
 SETTLE_S = 1800.0  # For the last checkpoint.
@@ -52,12 +52,13 @@ def _start(job: Job, kept: Mapping[str, Kept], now: float) -> Step:
     save = by_choice and bool(stranded)
     if (save or not _parked_can_resume(job, seats)) and (settle := _settle(job, save)):
         return decided(job, now, settle)
-    remarks = [] if by_choice else [p.Remark(_going_back(k)) for k in stranded]
+    saved = job.settle is not None and job.settle.save
+    remarks = [p.Remark(_going_back(k)) for k in stranded if not (saved and k.whole.lasting)]
     if culprit and culprit in job.roster and membership.index_of(seats, culprit) is None:
         why = f"the last {membership.STRIKES} incidents were its ranks'"
         remarks.append(p.Remark(f"node {job.roster[culprit]} is swapped for a spare: {why}"))
     if job.seats and seats != job.seats:
-        remarks.append(p.Remark(f"going on with {len(seats)} nodes and {world_size(seats)} ranks"))
+        remarks.append(p.Remark(membership.change(job.seats, seats)))
     rung = highest(job.cleared[s.name].rung if s.name in job.cleared else "warm" for s in seats)
     start = p.StartAttempt(
         job.attempt + 1,

@@ -36,6 +36,10 @@ def signal_name(signum: int) -> str:
         return f"signal {signum}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """'rank 3', or 'ranks 0, 1, 4-9'; a long list is cut."""
     ordered = sorted(ranks)
