@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import wait_until
 
-from regroup.cluster import records, tcpstore
+from regroup.cluster import records
 from regroup.cluster.engine import entry_key
 from regroup.cluster.link import connect
+from regroup.comm.server import host
 from regroup.core.spec import ClusterSpec
 
 
@@ -22,7 +23,7 @@ def client(request):
         server = request.getfixturevalue("etcd")()
         port = server.ports[0]
     else:
-        server = tcpstore.host(socket.create_server(("127.0.0.1", 0)).detach())
+        server = host(socket.create_server(("127.0.0.1", 0)).detach())
         port = server.port
     ours = uuid.uuid4().hex
     yield lambda job=ours: connect(

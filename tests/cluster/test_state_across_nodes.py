@@ -3,7 +3,7 @@
 import json
 import signal
 
-from nodes import TIMEOUT, kill
+from nodes import TIMEOUT, kill, signal_all
 from training import TRAINING
 
 SEAT = "mark(f'seat{ATTEMPT}-{RANK}', os.environ['TEST_MARK'])\n"
@@ -92,7 +92,7 @@ def test_a_schedulers_warning_writes_a_checkpoint_and_storage_has_to_be_shared(n
     job = nodes(script)
     host, other = job.several(2)
     job.fact("paused0"), job.fact("paused1")
-    other.signal(signal.SIGUSR1)
+    signal_all(other, signal.SIGUSR1)
     host.wait_for(lambda: list(jobs.folder.glob("shared/step-0000000[23]")), "a checkpoint")
     host.tell("go")
     assert "has to be shared storage" in host.ends(0).err and other.ends(0)

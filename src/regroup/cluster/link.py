@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from regroup.cluster import records, tcpstore
 from regroup.cluster.engine import Engine, Gone, Unavailable, entry_key
+from regroup.comm import server
 from regroup.core import linkage as k
 from regroup.core import protocol as p
 from regroup.core.evidence import shifted
@@ -41,14 +42,14 @@ def serve(agent: Channel, listener: int | None) -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    server = None if listener is None else tcpstore.host(listener)
+    store = None if listener is None else server.host(listener)
     sending = threading.Lock()
 
     def send(message: k.FromLink) -> None:
         with sending:
             agent.send(message)
 
-    link = Link(send, hosts=server is not None)
+    link = Link(send, hosts=store is not None)
     while taken := agent.take():
         link.take(taken[0])
     os._exit(0)

@@ -17,14 +17,6 @@ _WAIT = timedelta(hours=1)
 _RETIRED = b"retired"
 
 
-def host(listener_fd: int) -> TCPStore:
-    listener = socket.socket(fileno=listener_fd)
-    address, port = listener.getsockname()[:2]
-    return TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-
-
 class TCPStoreEngine:
     """It has no leases. A claim is a value that keeps changing, as timed by whoever looks."""
 

@@ -1,4 +1,4 @@
-"""One attempt's TCPStore."""
+"""A TCPStore's server."""
 
 import socket
 
@@ -7,12 +7,18 @@ from torch.distributed import TCPStore
 from regroup.process.channel import Channel
 
 
-def serve(listener_fd: int, agent: Channel) -> None:
-    """Serve on a socket that the agent bound, until the agent closes our channel."""
+def host(listener_fd: int) -> TCPStore:
+    """Serve on a socket that the agent bound, for as long as the result is kept."""
     listener = socket.socket(fileno=listener_fd)
-    host, port = listener.getsockname()[:2]
-    store = TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    address, port = listener.getsockname()[:2]
+    address = "127.0.0.1" if address in ("::", "0.0.0.0") else address  # For its own client.
+    return TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+
+
+def serve(listener_fd: int, agent: Channel) -> None:
+    """One attempt's, until the agent closes our channel."""
+    store = host(listener_fd)
     agent.take()
     del store

@@ -19,6 +19,14 @@ def take_pending(signum: int) -> bool:
     return signal.sigtimedwait([signum], 0) is not None
 
 
+def survive_warnings() -> None:
+    """A scheduler sends them to every process, and they end one that has no handler."""
+    for signum in (signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(signum) is signal.SIG_DFL:
+            with contextlib.suppress(ValueError):  # This is not the main thread.
+                signal.signal(signum, lambda *_: None)
+
+
 def drop_shield() -> None:
     for signum in signal.sigpending() & SHIELDED:
         take_pending(signum)

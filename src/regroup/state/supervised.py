@@ -19,7 +19,7 @@ from regroup.core import ledger
 from regroup.core import messages as m
 from regroup.core.errors import StateError, WaitTimeout
 from regroup.core.manifest import Manifest
-from regroup.process import memory
+from regroup.process import memory, signals
 from regroup.state.capture import Capture, tensor_in
 from regroup.state.parts import Part
 from regroup.state.restore import Snapshot
@@ -54,6 +54,8 @@ class Supervised:
         self._await_grant()
         self._every, self._save_every = every, save_every
         self._loops += 1
+        if directory:
+            signals.survive_warnings()  # The agent answers them with a checkpoint.
         folder = os.fsencode(directory or "")
         self._tell(ledger.Open(self._loops, folder, keep, timed_saves=save_every is None))
         whole = self._await_grant().whole
