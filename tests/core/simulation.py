@@ -44,7 +44,7 @@ class Simulation:
                     self.living.discard(action.worker)
             for decision in decisions:
                 self.log.append((self.now, decision))
-                self.story = record(self.story, decision)
+                self.story = record(self.story, decision, self.now)
                 if isinstance(decision, p.StartAttempt):
                     decision = membership.place(decision.seats, 0, decision.attempt, 0)
                 events.append(decision)

@@ -16,7 +16,6 @@ from regroup.core.evidence import Death, RankEvidence
 from regroup.core.ledger import Whole
 from regroup.core.membership import Member, arrange
 from regroup.core.spec import ClusterSpec, JobSpec
-from regroup.core.story import Story, record
 from regroup.core.whereabouts import Kept, buddy, is_usable, sources
 
 TIMEOUT_S = 10.0
@@ -27,12 +26,16 @@ class Launcher:
         self.world = world
         member = Member(f"n{number}", pid=number, node_rank=number, terms=world.spec.terms)
         self.state = presence.new_presence(world.spec, member, world.now)
-        self.story, self.status = Story(run_id=""), None
+        self.status = None
         self.inbox, self.outbox = deque([s.Available()]), deque()
         self.frozen = self.cut = False
         self.slept_s = self.hold = 0.0
         self.running = self.place = self.death = None  # The attempt whose ranks are alive.
         self.cursor, self.term, self.next = math.inf, 0, 0
+
+    @property
+    def story(self):
+        return self.state.story
 
     @property
     def awake(self):
@@ -89,8 +92,6 @@ class Launcher:
 
     def carry_out(self, action):
         match action:
-            case s.Show():
-                self.story = record(self.story, action.decision)
             case s.Obey():
                 self.obey(action.decision)
             case s.Evict():
@@ -98,7 +99,7 @@ class Launcher:
                 self.inbox.append(s.Available())
             case s.Exit():
                 self.status, self.running = action.status, None
-            case s.Say() | s.StandBy():
+            case s.Say() | s.Show() | s.StandBy():
                 pass
             case _:
                 self.outbox.append(action)
@@ -216,6 +217,23 @@ def test_the_leader_can_die_at_any_moment_of_a_restart(moment):
     _, second, third = world.launchers
     assert second.running == third.running == second.story.attempts - 1
     assert second.story == third.story and second.story.incidents
+
+
+def test_a_latecomer_does_not_take_the_nodes_of_long_ago_for_the_job():
+    world = World(1, 1, 1)
+    for number in range(3):
+        world.move("come"), world.wait(1), world.move("kill", number), world.wait(25)
+    world.move("come")
+    late = world.launchers[-1]
+    while late.cursor == math.inf or late.cursor < len(world.log):
+        while late.inbox or late.outbox or presence.deadline(late.state) <= world.now:
+            log, world.log = world.log, []  # Its checks are answered sooner than the log comes.
+            late.step()
+            world.log = log
+        late.step()
+        world.now += 0.1
+    world.wait(1)
+    assert late.state.admitted and late.story == world.launchers[-2].story
 
 
 def test_too_few_nodes_for_too_long_end_the_job():

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -29,7 +30,7 @@ class Echo:
             case k.Post():
                 self._hear(k.Heard(order.term, order.node, order.fact))
             case k.Publish():
-                self._hear(k.Entry(self._entries, order.decisions))
+                self._hear(k.Entry(self._entries, order.decisions, time.time()))
                 self._entries += 1
 
 

@@ -4,15 +4,13 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from regroup.agent.errand import Errands
 from regroup.agent.logs import LogFolders, RankFiles, Teed
 from regroup.agent.tee import Tail
 from regroup.core import protocol as p
 from regroup.core.incident import Incident
 from regroup.core.spec import JobSpec, Place, Refusal
-from regroup.core.story import Story, record
+from regroup.core.story import Story
 from regroup.report import console, files
 from regroup.report.verdict import news_lines, verdict_lines
 
@@ -61,31 +59,24 @@ class Output:
             self.rank_files, teed = [RankFiles()] * self._spec.nproc, []
         self._console.add(lambda: self._follow(teed))
 
-    def note(self, decision: p.Decision, history: bool) -> None:
-        """`history` is from before this node joined, and goes only into the report."""
-        self._keep(record(self.story, decision))
+    def show(self, decision: p.Decision) -> None:
         if isinstance(decision, p.StartAttempt):
             self.rank_files = []
-        match None if history else decision:
-            case p.AttemptOver(verdict=p.Verdict() as verdict):
-                self._announce(verdict)
-            case _ if not history and (lines := news_lines(decision)):
-                self.say(*lines)
+        if isinstance(decision, p.AttemptOver) and decision.verdict:
+            self._announce(decision.verdict)
+        elif lines := news_lines(decision):
+            self.say(*lines)
 
-    def note_stranger(self) -> None:
-        self._keep(replace(self.story, ignored_records=self.story.ignored_records + 1))
-        self.say("ignored a record that is not this job's; the report counts them", once=True)
+    def keep(self, story: Story) -> None:
+        if story is not self.story:
+            self.story = story
+            self._disk.add(self._write_report)
 
     def close(self) -> None:
         self._disk.finish(_FINISH_S)
         self._console.add(lambda: self._follow([]))
         self._console.finish(_FINISH_S)
         self.folders.close()
-
-    def _keep(self, story: Story) -> None:
-        if story is not self.story:
-            self.story = story
-            self._disk.add(self._write_report)
 
     def _announce(self, verdict: p.Verdict) -> None:
         incident = verdict.incident

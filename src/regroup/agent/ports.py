@@ -3,8 +3,20 @@
 import contextlib
 import errno
 import socket
+from typing import NamedTuple
 
 from regroup.core.spec import ClusterSpec, JobSpec, Refusal, is_loopback
+
+
+class Listeners(NamedTuple):
+    engine: socket.socket | None
+    store: socket.socket  # The first attempt's.
+    peers: socket.socket | None
+
+
+def open_all(spec: JobSpec) -> Listeners:
+    engine, store = _for_engine(spec.cluster), listen(spec, spec.master_port)
+    return Listeners(engine, store, None if spec.cluster.alone else listen(spec))
 
 
 def listen(spec: JobSpec, port: int = 0) -> socket.socket:
@@ -34,7 +46,7 @@ def bind(address: str, port: int) -> socket.socket:
     )
 
 
-def engine_listener(cluster: ClusterSpec) -> socket.socket | None:
+def _for_engine(cluster: ClusterSpec) -> socket.socket | None:
     """If this launcher is the one to host the job's TCPStore."""
     if cluster.engine != "tcpstore" or cluster.is_host is False:
         return None

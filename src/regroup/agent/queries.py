@@ -20,13 +20,11 @@ class Queries:
         spec: JobSpec,
         board: Switchboard,
         story: Callable[[], Story],
-        world_size: Callable[[], int],
         post: Callable[[n.Event], None],
     ) -> None:
         self._spec = spec
         self._board = board
         self._story = story
-        self._world_size = world_size
         self._post = post
         self._started_at = time.monotonic()
         self._waiting: list[tuple[Channel, status.Query]] = []
@@ -49,7 +47,7 @@ class Queries:
             story.run_id,
             os.getpid(),
             tuple(clip(word, 1000) for word in spec.command[:100]),
-            self._world_size() or spec.nproc,
+            story.timeline[-1].world_size if story.timeline else spec.nproc,
             max(story.attempts - 1, 0),
             len(story.incidents),
             round(time.monotonic() - self._started_at, 1),

@@ -92,6 +92,8 @@ class Snapshots:
 
     def hear(self, local_rank: int, about: m.AboutState) -> None:
         series, word, copy = about.series, about.message, b""
+        if self._torn and not self._in_use:
+            self._on_broken()
         self._in_use = True
         known = self._newest.get(series)
         if isinstance(word, ledger.Open):

@@ -4,15 +4,13 @@ Claims, writes, the log and the leader's box each have a thread and a connection
 waits behind another. The link decides nothing: `core.presence` does, in the agent.
 """
 
-import contextlib
 import functools
 import os
 import queue
-import resource
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -25,10 +23,10 @@ from regroup.core.evidence import shifted
 from regroup.core.seal import job_key
 from regroup.core.spec import ClusterSpec
 from regroup.core.text import one_line
+from regroup.process import linux
 from regroup.process.channel import Channel
 
 T = TypeVar("T")
-Decisions: Any = tuple[p.Decision, ...]
 
 _AGAIN_S = 0.1
 _QUIET_S = 3.0  # A store that is not up yet, or etcd choosing a leader, is worth no word.
@@ -39,9 +37,7 @@ _CHARTER = "charter"
 def serve(agent: Channel, listener: int | None) -> None:
     """Until the agent closes our channel."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch logs a C++ stack for each lost connection.
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    linux.allow_all_descriptors()
     store = None if listener is None else server.host(listener)
     sending = threading.Lock()
 
@@ -180,8 +176,8 @@ class Link:
         def read() -> None:
             nonlocal number
             for raw in engine.follow(log, number):
-                decisions = records.unpack(self._key, entry_key(log, number), raw, Decisions)
-                self._send(k.Ignored() if decisions is None else k.Entry(number, decisions))
+                page = records.unpack(self._key, entry_key(log, number), raw, records.Page)
+                self._send(k.Entry(number, page.decisions, page.date) if page else k.Ignored())
                 number += 1
 
         self._insist(read)
@@ -228,10 +224,11 @@ class Link:
         self._insist(lambda: self._confirm(engine))
         while True:
             key = entry_key(f"{self._nonce}/log", self._next)
-            ours = records.pack(self._key, key, publish.decisions)
+            ours = records.pack(self._key, key, records.Page(publish.decisions, time.time()))
             held = self._insist(functools.partial(engine.compare_and_set, key, None, ours))
             self._next += 1
-            if held == ours or records.unpack(self._key, key, held or b"", Decisions):
+            page = records.unpack(self._key, key, held or b"", records.Page)
+            if page is not None:
                 self._term = publish.term if held == ours else 0
                 return held == ours
 

@@ -26,6 +26,13 @@ class Charter(msgspec.Struct, frozen=True):
     proof: str
 
 
+class Page(msgspec.Struct, frozen=True):
+    """An entry of the log."""
+
+    decisions: tuple[p.Decision, ...]
+    date: float
+
+
 class Told(msgspec.Struct, frozen=True):
     node: str
     number: int

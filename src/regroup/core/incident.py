@@ -47,6 +47,7 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     victims: tuple[int, ...] = ()
     recovery: Rung = "none"
     downtime_s: float | None = None
+    at: float | None = None  # Seconds since 1970.
     pid: int | None = None
     ranks: tuple[int, ...] = ()  # Every rank that failed in these same words.
     status: int = 1  # What the launcher exits with if this ends the job.

@@ -57,6 +57,7 @@ class Connected(Record, frozen=True):
 class Entry(Record, frozen=True):
     number: int
     decisions: tuple[p.Decision, ...]
+    date: float = 0.0  # The leader's, in seconds since 1970.
 
 
 class Heard(Record, frozen=True):

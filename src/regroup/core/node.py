@@ -86,7 +86,9 @@ def _note(node: Node, event: n.Event, now: float) -> Step:
             return _signalled(node, event.signum, now)
         case n.Broke() if node.healthy and event.attempt == node.attempt:
             lost = Incident(kind="signal", summary=event.summary) if event.summary else None
-            return replace(node, troubled=True), [n.TellJob(p.Trouble(node.attempt, lost))]
+            text = "lost the connection to another node's launcher, which snapshots need"
+            said: list[n.Action] = [] if lost else [n.Say(text)]
+            return replace(node, troubled=True), [*said, n.TellJob(p.Trouble(node.attempt, lost))]
         case n.FromWorker():
             return _from_worker(node, event, now)
     return node, []

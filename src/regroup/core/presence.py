@@ -23,6 +23,7 @@ from regroup.core.job_state import Job, Phase
 from regroup.core.membership import Member, world_size
 from regroup.core.presence_state import Presence, Step
 from regroup.core.spec import JobSpec
+from regroup.core.story import Story, record
 
 # In node timeouts.
 RENEW_EVERY = 0.2
@@ -37,7 +38,9 @@ _RETIRE_S = 2.0
 
 
 def new_presence(spec: JobSpec, member: Member, now: float) -> Presence:
-    return Presence(member, Job(spec), since=now, claimed=spec.cluster.alone)
+    return Presence(
+        member, Job(spec), Story(run_id=spec.run_id), since=now, claimed=spec.cluster.alone
+    )
 
 
 def decide(presence: Presence, event: s.Event, now: float) -> Step:
@@ -73,7 +76,8 @@ def _note(presence: Presence, event: s.Event, now: float) -> Step:
         case k.Connected():
             return _connected(presence, event, now)
         case k.Entry():
-            return _read(replace(presence, read=event.number + 1), event.decisions, now)
+            presence = replace(presence, read=event.number + 1, read_at=now, date=event.date)
+            return _read(presence, event.decisions, now)
         case k.Heard() if presence.job and event.term == presence.job.lead.term:
             return _led(presence, job.decide(presence.job, event.node, event.fact, now))
         case k.Renewed():
@@ -83,6 +87,12 @@ def _note(presence: Presence, event: s.Event, now: float) -> Step:
             return replace(presence, renew_at=renew_at if current else now), []
         case k.Checked():
             return _checked(presence, event, now)
+        case k.Ignored():
+            story = replace(presence.story, ignored_records=presence.story.ignored_records + 1)
+            text = "ignored a record that is not this job's; the report counts them"
+            return replace(presence, story=story), [
+                s.Say(text)
+            ] if story.ignored_records == 1 else []
         case k.Unreachable():
             text = f"cannot reach {presence.cluster.where} ({event.reason}); still trying"
             said: list[s.Action] = [] if presence.complaint else [s.Say(text)]
@@ -128,7 +138,7 @@ def _stand(presence: Presence) -> Presence:
 def _connected(presence: Presence, event: k.Connected, now: float) -> Step:
     if not presence.welcomed:
         presence = replace(presence, member=replace(presence.member, address=event.address))
-    presence = replace(presence, nonce=event.nonce, linked=True, linked_at=now, renewed_at=now)
+    presence = replace(presence, nonce=event.nonce, linked=True, read_at=now, renewed_at=now)
     presence = _stand(replace(presence, renew_at=now, check_at=now))
     return _bid(presence) if event.founded else (presence, [])
 
@@ -148,20 +158,24 @@ def _read(presence: Presence, decisions: Collection[p.Decision], now: float) -> 
     actions: list[s.Action] = []
     for decision in decisions:
         seated = presence.name in presence.view.seated
-        presence = replace(presence, view=job_state.apply(presence.view, decision, now))
+        view = job_state.apply(presence.view, decision, now)
+        presence = replace(_recorded(presence, decision, now), view=view)
         if presence.welcomed:
             actions.append(s.Show(decision))
             actions += [s.Obey(decision)] if _concerns(presence, decision, seated) else []
         elif isinstance(decision, p.Finish):
             forsaken = presence.nonce
             return replace(_start_over(presence, now + _JOIN_AGAIN_S), nonce=forsaken), []
-        else:
-            presence = replace(presence, history=(*presence.history, decision))
         presence, more = _follow(presence, decision, now)
         actions += more
         if presence.end:
             break
     return presence, actions
+
+
+def _recorded(presence: Presence, decision: p.Decision, now: float) -> Presence:
+    date = presence.date + now - presence.read_at
+    return replace(presence, story=record(presence.story, decision, date))
 
 
 def _concerns(presence: Presence, decision: p.Decision, seated: bool) -> bool:
@@ -177,9 +191,8 @@ def _follow(presence: Presence, decision: p.Decision, now: float) -> Step:
             leading = presence.view if ours else None
             return _stand(_check_now(replace(presence, job=leading), now)), []
         case p.Admitted() if decision.member.name == presence.name:
-            past: list[s.Action] = [s.Show(old, history=True) for old in presence.history]
             spare: list[s.Action] = [] if presence.view.phase is Phase.WAITING else [s.StandBy()]
-            return replace(presence, welcomed=True, history=()), [*past, s.Obey(decision), *spare]
+            return replace(presence, welcomed=True), [s.Obey(decision), *spare]
         case p.Refused() if decision.node == presence.name:
             return _sever(presence, decision.reason, now)
         case p.Dropped(signum=int(signum)) if decision.member.name == presence.name:
@@ -224,8 +237,9 @@ def _checked(presence: Presence, event: k.Checked, now: float) -> Step:
         return _led(presence, job.expire(presence.job, sorted(absent), now))
     if presence.admitted:
         return _bid(presence) if view.lead.node in absent else (presence, [])
-    founding = not view.lead.term and now < presence.linked_at + timeout_s
-    if founding or not absent >= {*view.roster, view.lead.node} - {""}:
+    # In the middle of a long log, the roster is of nodes that others have long since replaced.
+    reading = now < presence.read_at + timeout_s
+    if reading or not absent >= {*view.roster, view.lead.node} - {""}:
         return presence, []
     if presence.welcomed:
         return _sever(presence, "no other node of the job is left", now)
@@ -254,7 +268,8 @@ def _sever(presence: Presence, reason: str, now: float) -> Step:
         victims = tuple(range(world_size(view.seats)))
         incident = Incident(attempt=view.attempt, kind="node-lost", summary=reason, victims=victims)
         verdict = view.verdict or p.Verdict(incident, "severed", view.restarts)
-        actions.append(s.Show(p.AttemptOver(view.attempt, replace(verdict, then="severed"))))
+        over = p.AttemptOver(view.attempt, replace(verdict, then="severed"))
+        presence, actions = _recorded(presence, over, now), [s.Show(over)]
     if not actions or view.verdict:
         actions.append(s.Say(reason))
     end = (presence.welcomed and view.result) or p.Finish("failed", 1)
@@ -263,7 +278,9 @@ def _sever(presence: Presence, reason: str, now: float) -> Step:
 
 
 def _finish(presence: Presence, end: p.Finish, now: float) -> Step:
-    return replace(presence, end=end, retire_at=now, job=None), [s.Show(end)]
+    if not presence.welcomed:  # That job's story is not this launcher's to tell.
+        presence = replace(presence, story=Story(run_id=presence.view.spec.run_id))
+    return replace(_recorded(presence, end, now), end=end, retire_at=now, job=None), []
 
 
 def _retiring(presence: Presence, end: p.Finish, now: float) -> Presence:

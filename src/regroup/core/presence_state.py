@@ -8,18 +8,19 @@ from regroup.core.job_state import Job
 from regroup.core.membership import Member
 from regroup.core.record import Record
 from regroup.core.spec import ClusterSpec
+from regroup.core.story import Story
 
 
 class Presence(Record, frozen=True):
     member: Member
     view: Job  # As the published decisions have it.
+    story: Story
     job: Job | None = None  # While this node leads: with those on their way, and the facts.
     nonce: str = ""
     linked: bool = False
     read: int = 0  # Entries.
     bid: tuple[int, int] | None = None  # The term that it last tried to lead in, and from where.
-    history: tuple[p.Decision, ...] = ()  # From before it was first admitted.
-    welcomed: bool = False
+    welcomed: bool = False  # It has been admitted, under this name or an earlier one.
     lives: int = 0
     ready: bool = False
     store_port: int = 0
@@ -29,7 +30,8 @@ class Presence(Record, frozen=True):
     claimed: bool = False
     complaint: str = ""  # The link's last.
     since: float = 0.0  # Of the wait to be admitted.
-    linked_at: float = 0.0
+    read_at: float = 0.0  # When the last entry came, and its date.
+    date: float = 0.0
     renewed_at: float = 0.0
     renew_at: float = 0.0  # Never, while one is under way. So with the next two.
     check_at: float = 0.0
@@ -79,10 +81,9 @@ Event = Tell | Available | Offer | LinkDied | Tick | k.FromLink
 
 
 class Show(Record, frozen=True):
-    """For the report and, unless it is only `history`, for the console."""
+    """For the console."""
 
     decision: p.Decision
-    history: bool = False
 
 
 class Obey(Record, frozen=True):

@@ -1,0 +1,170 @@
+"""A node's ranks: the node's machine, with the hands that carry out what it says."""
+
+import os
+import signal
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from regroup.agent.clock import Clock
+from regroup.agent.output import Output
+from regroup.agent.ports import Listeners
+from regroup.agent.queries import Queries
+from regroup.agent.snapshots import Snapshots
+from regroup.agent.stores import Stores
+from regroup.agent.switchboard import Switchboard
+from regroup.agent.template import Template
+from regroup.agent.workers import Workers
+from regroup.core import linkage as k
+from regroup.core import membership, node
+from regroup.core import messages as m
+from regroup.core import node_state as n
+from regroup.core import presence_state as s
+from regroup.core import protocol as p
+from regroup.core.spec import JobSpec, rank_environment
+from regroup.process import channel, linux
+
+
+class Ranks:
+    """`hear` takes what the node has to say to its presence in the job."""
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        listeners: Listeners,
+        board: Switchboard,
+        clock: Clock,
+        output: Output,
+        hear: Callable[[s.Event], None],
+    ) -> None:
+        self._spec = spec
+        self._clock = clock
+        self._output = output
+        self._hear = hear
+        self._events: deque[n.Event] = deque()
+        self._settling: p.Settle | None = None
+        self._oom_kills = 0
+        self.post = post = self._events.append
+        self.node = node.new_node(spec, socket.gethostname())
+        address = channel.new_address()
+        listener = channel.listen(address)
+        self.template = template = Template(spec, address, board, post)
+        self._queries = Queries(spec, board, lambda: output.story, post)
+        self.workers = Workers(listener, template, board, post, self._queries.take)
+        self._stores = Stores(spec, listeners.store, template, board, self._store_lost)
+        self.snapshots = Snapshots(
+            listeners.peers,
+            template,
+            board,
+            self._tell_rank,
+            output.say,
+            on_broken=lambda: post(n.Broke(self.node.attempt)),
+            on_stranger=lambda: hear(k.Ignored()),
+        )
+        hear(s.Offer(self._stores.next_port))
+
+    def work(self) -> None:
+        """Take every event that has come."""
+        while self._events:
+            self._take(self._events.popleft())
+        if self._settling and not self.snapshots.writing:
+            settle, self._settling = self._settling, None
+            self._hear(s.Tell(p.Settled(settle.attempt, settle.save)))
+
+    def obey(self, decision: p.Decision, name: str) -> None:
+        if isinstance(decision, p.StartAttempt):
+            seats, index = decision.seats, membership.index_of(decision.seats, name)
+            self.snapshots.begin(decision, index)
+            if index is not None:
+                self.post(membership.place(seats, index, decision.attempt, decision.store_port))
+        elif isinstance(decision, p.Dropped):
+            self.snapshots.note_dropped(decision.member.name)
+        else:
+            self.post(decision)
+
+    def _take(self, event: n.Event) -> None:
+        self._note_for_snapshots(event)
+        self.node, actions = node.decide(self.node, event, self._clock.now())
+        for action in actions:
+            self._carry_out(action)
+
+    def _note_for_snapshots(self, event: n.Event) -> None:
+        if isinstance(event, n.Signalled):
+            if event.signum in node.WARNINGS:  # A scheduler's time is nearly up.
+                self.snapshots.flush()
+            elif event.signum == signal.SIGINT and self._settling:
+                self.snapshots.abandon("Ctrl-C")
+        elif isinstance(event, n.FromWorker) and isinstance(event.message, m.AboutState | m.Died):
+            for local_rank, rank in enumerate(self.node.ranks):
+                if rank.worker != event.worker or rank.swept or self.node.evicted:
+                    continue
+                if isinstance(event.message, m.AboutState):
+                    self.snapshots.hear(local_rank, event.message)
+                elif not rank.parked:
+                    self.snapshots.rank_died(local_rank)
+
+    def _tell_rank(self, local_rank: int, message: m.ToProbe) -> None:
+        self.workers.tell_probes(self.node.ranks[local_rank].worker, message)
+
+    def _store_lost(self) -> None:
+        words = "the process that held the store was killed"
+        self.post(n.Broke(self.node.attempt, words))
+
+    def _carry_out(self, action: n.Action) -> None:
+        match action:
+            case n.Fork():
+                self.workers.fork(action.worker)
+            case n.ForkStore():
+                self._stores.prepare()
+            case n.OpenAttempt():
+                if action.place.node_rank == 0:
+                    self._stores.open()
+                    self._hear(s.Offer(self._stores.next_port))
+                self._oom_kills = linux.oom_kills()
+                self._output.open_attempt(action.place)
+            case n.CloseStore():
+                self._stores.close()
+            case n.StartWorker():
+                self._start_worker(action)
+            case n.TellKeeper():
+                self.workers.tell_keeper(action.worker, action.message)
+            case n.TellProbes():
+                self.workers.tell_probes(action.worker, action.message)
+            case n.Examine():
+                self.workers.examine(action.worker, action.wake)
+            case n.ReadExaminations():
+                self.post(self.workers.read_examinations())
+            case n.AnswerUser():
+                self._queries.answer(action.ranks)
+            case n.GiveUp():
+                self.workers.give_up(action.worker)
+            case n.TellJob(fact=p.Cleared() as cleared):
+                self._hear(s.Tell(replace(cleared, wholes=self.snapshots.report())))
+            case n.TellJob():
+                self._hear(s.Tell(action.fact))
+            case n.Announce():
+                self._hear(s.Available())
+            case n.FinishSettling():
+                self._settling = action.settle
+                if action.settle.save and self.node.place.node_rank == 0:
+                    self.snapshots.flush()
+            case n.Say():
+                self._output.say(action.text, once=action.once)
+
+    def _start_worker(self, action: n.StartWorker) -> None:
+        spec, files = self._spec, self._output.rank_files[action.local_rank]
+        run_id = self._output.story.run_id
+        variables = rank_environment(spec, run_id, self.node.place, action.local_rank)
+        variables["TORCHELASTIC_ERROR_FILE"] = files.error
+        start = m.Start(
+            action.local_rank,
+            {os.fsencode(name): os.fsencode(value) for name, value in variables.items()},
+            os.fsencode(files.stdout),
+            os.fsencode(files.stderr),
+            action.cold,
+            spec.cpus[action.local_rank] if spec.cpus else (),
+        )
+        order = m.Resume(start) if action.in_place else start
+        self.workers.start(action.worker, order, files.error, self._oom_kills)
