@@ -8,17 +8,20 @@ from collections.abc import Callable
 from benchmarks import (
     aborts,
     catalogue,
+    chaos,
+    engine_load,
     goodput,
     hangs,
     in_process,
     launcher,
+    nodes,
     snapshots,
     wait_loops,
 )
 from benchmarks.harness import BenchmarkError, Listing, Table, describe_machine
 
-# A benchmark takes the number of samples to collect for each figure.
-BENCHMARKS: dict[str, Callable[[int], Table | Listing]] = {
+# A benchmark takes the number of samples to collect for each figure, and its own options.
+BENCHMARKS: dict[str, Callable[..., Table | Listing]] = {
     "restart": launcher.restart,
     "launch": launcher.launch,
     "overhead": launcher.overhead,
@@ -35,8 +38,11 @@ BENCHMARKS: dict[str, Callable[[int], Table | Listing]] = {
     "restarts": in_process.restarts,
     "snapshot": snapshots.snapshot,
     "goodput": goodput.goodput,
+    "nodes": nodes.nodes,
+    "engine-load": engine_load.engine_load,
+    "chaos": chaos.chaos,
 }
-ONLY_BY_NAME = ("healthy",)  # It takes a quarter of an hour.
+ONLY_BY_NAME = ("healthy", "chaos")  # One takes a quarter of an hour, and the other needs root.
 
 
 def main() -> int:
@@ -51,12 +57,29 @@ def main() -> int:
     parser.add_argument(
         "--runs", type=int, default=3, metavar="N", help="samples for each figure (default: 3)"
     )
+    add = parser.add_argument
+    add("--faults", type=int, default=200, metavar="N", help="for chaos (default: %(default)s)")
+    add("--seed", type=int, default=0, metavar="N", help="for chaos (default: %(default)s)")
+    add(
+        "--sizes",
+        type=int,
+        nargs="+",
+        default=engine_load.SIZES,
+        metavar="N",
+        help="numbers of nodes for engine-load (default: %(default)s)",
+    )
     args = parser.parse_args()
     for name in args.names:
         if name not in BENCHMARKS:
             parser.error(f"no benchmark is called {name!r}; choose from {known}")
     if args.runs < 1:
         parser.error("--runs must be at least 1")
+    if min(args.sizes) < 2:
+        parser.error("--sizes must be at least 2")
+    options = {
+        "chaos": {"faults": args.faults, "seed": args.seed},
+        "engine-load": {"sizes": sorted(set(args.sizes))},
+    }
 
     # Jobs have sessions of their own, so they end only if this process unwinds.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -67,7 +90,8 @@ def main() -> int:
     status = 0
     for name in args.names or [name for name in BENCHMARKS if name not in ONLY_BY_NAME]:
         try:
-            print(f"\n{BENCHMARKS[name](args.runs).markdown()}", flush=True)
+            result = BENCHMARKS[name](args.runs, **options.get(name, {}))
+            print(f"\n{result.markdown()}", flush=True)
         except BenchmarkError as error:
             print(f"\n{name} could not run: {error}", file=sys.stderr)
             status = 1

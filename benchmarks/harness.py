@@ -57,6 +57,7 @@ class Job:
     process: psutil.Popen
     folder: Path
     launched_at: float
+    log: str = "output"
 
     def stamp(self, name: str) -> float:
         """Wait until the workload has written this timestamp, and return it."""
@@ -112,7 +113,15 @@ class Job:
         return self.process.poll()
 
     def output(self) -> str:
-        return (self.folder / "output").read_text(errors="replace")
+        return (self.folder / self.log).read_text(errors="replace")
+
+    def said(self, words: str) -> None:
+        """Wait until the output holds these words."""
+        deadline = time.monotonic() + STAMP_DEADLINE_S
+        while words not in self.output():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise self.error(f"did not say {words!r}")
+            time.sleep(0.05)
 
     def error(self, what: str) -> BenchmarkError:
         lines = self.output().splitlines()
@@ -132,6 +141,32 @@ class Job:
         psutil.wait_procs(tree, timeout=STOP_GRACE_S)
 
 
+def start(
+    launcher: Launcher,
+    folder: Path,
+    workload: str,
+    *arguments: str,
+    ranks: int,
+    flags: Sequence[str] = (),
+    log: str = "output",
+) -> Job:
+    """Start a workload, whose first argument is the folder for its stamps. The caller ends it."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    environment = {**inherited, "GLOO_SOCKET_IFNAME": "lo", **launcher.environment}
+    command = [*launcher.command, f"--nproc-per-node={ranks}", *flags]
+    with (folder / log).open("wb") as output:
+        launched_at = time.monotonic()
+        process = psutil.Popen(
+            [*command, str(WORKLOADS / workload), str(folder), *arguments],
+            env={**environment, "TMPDIR": str(folder)},  # torchrun leaves a folder there.
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    return Job(launcher, ranks, process, folder, launched_at, log)
+
+
 @contextmanager
 def running(
     launcher: Launcher,
@@ -141,24 +176,11 @@ def running(
     flags: Sequence[str] = (),
     report: bool = False,
 ) -> Iterator[Job]:
-    """Run a workload, whose first argument is the folder for its stamps, until the block ends."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
-    environment = {**inherited, "GLOO_SOCKET_IFNAME": "lo", **launcher.environment}
+    """Run a workload in a folder of its own until the block ends."""
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        command = [*launcher.command, f"--nproc-per-node={ranks}", *flags]
         if report:
-            command.append(f"--report={Path(folder, REPORT)}")
-        with Path(folder, "output").open("wb") as output:
-            launched_at = time.monotonic()
-            process = psutil.Popen(
-                [*command, str(WORKLOADS / workload), folder, *arguments],
-                env={**environment, "TMPDIR": folder},  # torchrun leaves a folder there.
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        job = Job(launcher, ranks, process, Path(folder), launched_at)
+            flags = [*flags, f"--report={Path(folder, REPORT)}"]
+        job = start(launcher, Path(folder), workload, *arguments, ranks=ranks, flags=flags)
         try:
             yield job
         except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError) as error:

@@ -1,12 +1,15 @@
 """A tiny DDP job over Gloo that notes when things happen, and fails on request.
 
-    tiny_ddp.py FOLDER [FAULT ...]
+    tiny_ddp.py FOLDER [FAULT ...] [--count-faults]
 
 The Nth fault, `raise` or `kill`, ends attempt N. The attempt after the last fault trains until it
 is stopped. Each of these files in FOLDER holds one `time.monotonic()`:
 
     first-step-ATTEMPT-RANK    that rank has finished its first step
     fault-ATTEMPT              a rank is about to fail
+
+With --count-faults the attempt is the number of faults so far: torchrun's nodes each have their
+own count of restarts, and these differ.
 """
 
 import argparse
@@ -35,10 +38,13 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("faults", nargs="*", metavar="raise|kill")
+    parser.add_argument("--count-faults", action="store_true")
     args = parser.parse_args()
     if unknown := set(args.faults) - {"raise", "kill"}:
         parser.error(f"unknown fault: {', '.join(sorted(unknown))}")
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    if args.count_faults:
+        attempt = len(list(args.folder.glob("fault-*[0-9]")))
 
     dist.init_process_group("gloo")
     rank = dist.get_rank()

@@ -1,0 +1,107 @@
+"""What has to hold after any run of faults. Each check returns its breaches, in words."""
+
+import json
+import math
+import time
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from benchmarks.chaos_faults import Blow
+from benchmarks.chaos_rig import WORKLOAD, Rig, Step
+from benchmarks.harness import REGROUP, Launcher, running
+
+UNBROKEN_STEP_S = 0.2  # At the very most.
+REAPING_S = 2
+
+
+class Strike(NamedTuple):
+    name: str
+    attempt: int
+    at: float
+    blow: Blow
+
+
+def downtime_s(strike: Strike, steps: Sequence[Step], size: int) -> float | None:
+    """Until every rank has finished a step of a later attempt."""
+    ranks = set()
+    for step in steps:
+        if step.attempt > strike.attempt:
+            ranks.add(step.rank)
+            if len(ranks) == size:
+                return step.finished_at - strike.at
+    return None
+
+
+def late_steps(strikes: Sequence[Strike], steps: Sequence[Step]) -> tuple[list[str], list[str]]:
+    """Steps that finished after one of a newer attempt, and apart, those that a freeze cut in two.
+
+    A rank that is frozen after its step's last collective runs on at the thaw until it is killed.
+    """
+    frozen = {(s.attempt, rank) for s in strikes if s.blow.frozen for rank in s.blow.ranks}
+    first_at: dict[int, float] = {}
+    late, thawed = [], []
+    for step in sorted(steps, key=lambda step: step.finished_at):
+        first_at.setdefault(step.attempt, step.finished_at)
+        if step.attempt < max(first_at):
+            since = min(at for attempt, at in first_at.items() if attempt > step.attempt)
+            cut = (step.attempt, step.rank) in frozen and step.began_at < since
+            words = f"rank {step.rank} finished step {step.number} of attempt {step.attempt}"
+            (thawed if cut else late).append(f"{words} {step.finished_at - since:.2f} s late")
+    return late, thawed
+
+
+def wrong_verdicts(strikes: Sequence[Strike], incidents: Sequence[dict[str, Any]]) -> list[str]:
+    by_attempt = {incident["attempt"]: incident for incident in incidents}
+    wrong = []
+    for strike in (strike for strike in strikes if strike.blow.kind):
+        incident, blow = by_attempt.get(strike.attempt), strike.blow
+        if not incident or (incident["kind"], tuple(incident["ranks"])) != (blow.kind, blow.ranks):
+            found = _words(incident) if incident else "no incident"
+            wrong.append(f"attempt {strike.attempt}: {strike.name} {list(blow.ranks)}: {found}")
+    return wrong
+
+
+def unprovoked(strikes: Sequence[Strike], incidents: Sequence[dict[str, Any]]) -> list[str]:
+    struck = {strike.attempt for strike in strikes if strike.blow.kind}
+    found = []
+    for incident in (incident for incident in incidents if incident["attempt"] not in struck):
+        before = [strike.name for strike in strikes if strike.attempt <= incident["attempt"]]
+        last = f" (the last fault: {before[-1]})" if before else ""
+        found.append(f"attempt {incident['attempt']}: {_words(incident)}{last}")
+    return found
+
+
+def steps_lost(steps: Sequence[Step]) -> int:
+    """The most that any restart went back by."""
+    spans: dict[int, tuple[float, float]] = {}
+    for step in steps:
+        low, high = spans.get(step.attempt, (math.inf, -1))
+        spans[step.attempt] = min(low, step.number), max(high, step.number)
+    order = [spans[attempt] for attempt in sorted(spans)]
+    pairs = pairwise(order)
+    return int(max((old[1] + 1 - new[0] for old, new in pairs), default=0))
+
+
+def leftovers(rig: Rig) -> list[str]:
+    deadline = time.monotonic() + REAPING_S
+    while (left := rig.processes()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return [f"process {each.pid} of {each.info['environ']['CHAOS_NODE']}" for each in left]
+
+
+def other_weights(rig: Rig, steps: int) -> list[str]:
+    """The ranks whose weights are not those of an unbroken run on one node."""
+    environment = {"CHAOS_NODE": "unbroken", "OMP_NUM_THREADS": "1"}
+    launcher = Launcher(REGROUP.name, REGROUP.command, environment)
+    with running(launcher, WORKLOAD, "0", ranks=rig.size) as job:
+        (job.folder / "stop").write_text(str(steps))  # Long before the ranks have imported torch.
+        if job.status(60 + steps * UNBROKEN_STEP_S) != 0:
+            raise job.error("did not finish the unbroken run")
+        right = job.result("weights-0")
+    found = (json.loads((rig.folder / f"weights-{rank}").read_text()) for rank in range(rig.size))
+    return [f"rank {rank} has {it}, not {right}" for rank, it in enumerate(found) if it != right]
+
+
+def _words(incident: dict[str, Any]) -> str:
+    return f"{incident['kind']} of ranks {incident['ranks']}, {incident['summary']!r}"

@@ -1,0 +1,78 @@
+"""Strike a job with random faults, one after another, and tabulate what came of it."""
+
+import random
+import time
+from collections.abc import Sequence
+
+from benchmarks import chaos_checks as checks
+from benchmarks.chaos_checks import Strike
+from benchmarks.chaos_faults import Fault
+from benchmarks.chaos_rig import Ended, Hung, Rig
+from benchmarks.harness import Listing, met, spread
+
+CALM_STEPS = 4  # A failure that comes back before any progress is backed off.
+LATEST_S = 0.1  # A few steps, so that a fault falls anywhere in one.
+MOST_NOTES = 10  # For each check.
+
+
+def soak(title: str, rig: Rig, faults: Sequence[Fault], count: int, seed: int) -> Listing:
+    """The seed fixes the faults and their ranks, but not where in a step each falls."""
+    chance, began_at = random.Random(seed), time.monotonic()
+    plan = chance.choices(faults, [fault.weight for fault in faults], k=count)
+    strikes: list[Strike] = []
+    hangs, ends, steps = [], [], None
+    try:
+        rig.await_training(0, CALM_STEPS)
+        for fault in plan:
+            rig.pause(chance.uniform(0, LATEST_S))
+            rig.await_training(rig.attempt, 1)
+            attempt, at = rig.attempt, time.monotonic()
+            blow = fault.strike(rig, chance)
+            strikes.append(Strike(fault.name, attempt, at, blow))
+            with (rig.folder / "strikes").open("a") as log:
+                print(strikes[-1], file=log)
+            if blow.kind is None:
+                rig.await_progress()
+            rig.await_training(attempt + bool(blow.kind), CALM_STEPS)
+        steps = rig.finish()
+    except Hung as error:
+        hangs.append(str(error))
+    except Ended as error:
+        ends.append(str(error))
+    took_s = time.monotonic() - began_at
+
+    incidents = rig.incidents()
+    late, thawed = checks.late_steps(strikes, rig.steps)
+    breaches = {
+        "Hangs": hangs,
+        "Ends before the last step": ends,
+        "Steps finished after a newer attempt's first": late,
+        "Verdicts of the wrong kind or ranks": checks.wrong_verdicts(strikes, incidents),
+        "Incidents that no fault should have caused": checks.unprovoked(strikes, incidents),
+        "Processes left at the end": None if hangs else checks.leftovers(rig),
+        "Ranks whose weights differ from an unbroken run's": (
+            None if steps is None else checks.other_weights(rig, steps)
+        ),
+    }
+    rows = [_fault_row(fault, strikes, rig) for fault in faults]
+    notes = [
+        f"{len(strikes)} of {count} faults with seed {seed}, in {took_s:.0f} s; {rig.attempt + 1}"
+        f" attempts and {len(rig.nodes)} launchers. Times are from the fault to the next finished"
+        " step on all ranks."
+    ]
+    rows.append(
+        ["Most steps done again after a restart", str(checks.steps_lost(rig.steps)), "", ""]
+    )
+    rows.append(["Steps begun before a freeze and finished at the thaw", str(len(thawed)), "", ""])
+    for label, found in breaches.items():
+        figure = "not checked" if found is None else str(len(found))
+        rows.append([label, figure, "0", met(found == [])])
+        notes += [f"{label}: {words}" for words in (found or [])[:MOST_NOTES]]
+    return Listing(title, rows, notes=notes)
+
+
+def _fault_row(fault: Fault, strikes: Sequence[Strike], rig: Rig) -> list[str]:
+    ours = [strike for strike in strikes if strike.name == fault.name]
+    times = [checks.downtime_s(strike, rig.steps, rig.size) for strike in ours if strike.blow.kind]
+    known = [seconds for seconds in times if seconds is not None]
+    return [fault.name, f"{len(ours)} times" + (f", {spread(known, 's')}" if known else ""), "", ""]

@@ -1,0 +1,141 @@
+"""Recovery across nodes, which are launchers on loopback: from a rank's fault, and a node's."""
+
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from benchmarks import servers
+from benchmarks.harness import (
+    REGROUP,
+    TORCHRUN,
+    BenchmarkError,
+    Job,
+    Launcher,
+    Listing,
+    bounded,
+    met,
+    running,
+    spread,
+    start,
+)
+
+WORKLOAD = "tiny_ddp.py"
+NODES = 2
+RANKS = 2  # On each node.
+NODE_TIMEOUT_S = 3
+SETTLE_S = 2  # For the spare to fork its standbys.
+SLOWER_AT_MOST = 2
+FASTER_AT_LEAST = 20
+ENGINES = ("c10d", "etcd")
+PEER = replace(
+    TORCHRUN,
+    command=[
+        *(sys.executable, "-m", "torch.distributed.run"),
+        *("--local-addr=127.0.0.1", "--monitor-interval=0.01"),
+    ],
+)
+
+
+def nodes(runs: int) -> Listing:
+    faults = ["raise", "kill"] * runs
+    flags = [f"--max-restarts={len(faults)}"]
+    with running(REGROUP, WORKLOAD, *faults, ranks=NODES * RANKS, flags=flags) as job:
+        alone = list(_restart_times_s(job, faults))
+    ours = {engine: list(_across_nodes_s(REGROUP, engine, faults)) for engine in ENGINES}
+
+    shape = f"{NODES} nodes of {RANKS} ranks"
+    rows = [[f"A rank fails: 1 node of {NODES * RANKS} ranks", spread(alone, "s"), "", ""]]
+    for engine, times in ours.items():
+        ratio = median(times) / median(alone)
+        figure = f"{spread(times, 's')}, {ratio:.2f} times 1 node's"
+        target = f"≤ {SLOWER_AT_MOST} times", met(ratio <= SLOWER_AT_MOST)
+        rows.append([f"A rank fails: {shape}, {engine}", figure, *target])
+    rows.append([f"A rank fails: {shape}, torchrun", *_peer_cells(faults, median(ours["c10d"]))])
+    for engine, leader in (("c10d", False), ("etcd", False), ("etcd", True)):
+        label = f"{'The leader' if leader else 'A node'} is killed, with a warm spare: {engine}"
+        times = [_replacement_time_s(engine, leader) for _ in range(runs)]
+        rows.append(bounded(label, "s", times, NODE_TIMEOUT_S + 1))
+    return Listing(
+        "nodes: from a fault to the first finished step on all ranks",
+        rows,
+        ("Figure", "Time", "Target", "Met"),
+        [
+            "A rank's faults are exceptions and SIGKILLs in turn. Nodes are killed under"
+            f" `--node-timeout {NODE_TIMEOUT_S}`."
+        ],
+    )
+
+
+def _peer_cells(faults: Sequence[str], ours_s: float) -> list[str]:
+    times, words = [], []
+    try:
+        for seconds in _across_nodes_s(PEER, "c10d", faults):
+            times.append(seconds)
+    except BenchmarkError as error:
+        print(error, file=sys.stderr)
+        words.append(f"did not recover from fault {len(times) + 1} of {len(faults)}")
+    target = f"≥ {FASTER_AT_LEAST} times"
+    if not times:
+        return [*words, target, "no figure"]
+    ratio = median(times) / ours_s
+    figure = f"{spread(times, 's')}, {ratio:.0f} times regroup's on c10d"
+    return ["; ".join([figure, *words]), target, met(ratio >= FASTER_AT_LEAST)]
+
+
+def _across_nodes_s(launcher: Launcher, engine: str, faults: Sequence[str]) -> Iterator[float]:
+    # torchrun may spend several restarts on one fault.
+    flags = [f"--max-restarts={5 * len(faults)}"]
+    with _cluster(launcher, engine, [*faults, "--count-faults"], flags) as add_node:
+        jobs = [add_node() for _ in range(NODES)]
+        yield from _restart_times_s(jobs[0], faults)
+
+
+def _restart_times_s(job: Job, faults: Sequence[str]) -> Iterator[float]:
+    for attempt in range(len(faults)):
+        yield job.first_step_at(attempt + 1) - job.stamp(f"fault-{attempt}")
+
+
+def _replacement_time_s(engine: str, leader: bool) -> float:
+    flags = ["--max-restarts=1", f"--node-timeout={NODE_TIMEOUT_S}"]
+    with _cluster(REGROUP, engine, [], flags) as add_node:
+        jobs = [add_node() for _ in range(NODES)]
+        jobs[0].first_step_at()
+        spare = add_node()
+        spare.said("waits as a spare")
+        time.sleep(SETTLE_S + random.random())  # At any moment between two renewals of its claim.
+        killed_at = time.monotonic()
+        jobs[0 if leader else -1].process.kill()
+        return spare.first_step_at(1) - killed_at
+
+
+@contextmanager
+def _cluster(
+    launcher: Launcher, engine: str, arguments: Sequence[str], flags: Sequence[str]
+) -> Iterator[Callable[[], Job]]:
+    """Yields what starts one more node. The first leads, and under c10d it hosts the store."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        etcd = stack.enter_context(servers.etcd()) if engine == "etcd" else None
+        endpoint = etcd.endpoints if etcd else f"127.0.0.1:{servers.free_port()}"
+        flags = [*flags, f"--nnodes={NODES}", "--rdzv-id=bench"]
+        flags += [f"--rdzv-backend={engine}", f"--rdzv-endpoint={endpoint}"]
+        jobs: list[Job] = []
+
+        def add_node() -> Job:
+            own = [*flags] if etcd else [*flags, f"--rdzv-conf=is_host={int(not jobs)}"]
+            log = f"output-{len(jobs)}"
+            job = start(launcher, folder, WORKLOAD, *arguments, ranks=RANKS, flags=own, log=log)
+            stack.callback(job.end)
+            jobs.append(job)
+            while etcd and etcd.count_keys() < 2:  # The founder's claim, and its charter.
+                if job.status(0.05) is not None:
+                    raise job.error("ended before it joined")
+            return replace(job, ranks=NODES * RANKS)  # So it waits for every node's stamps.
+
+        yield add_node
