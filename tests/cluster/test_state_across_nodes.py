@@ -96,3 +96,22 @@ def test_a_schedulers_warning_writes_a_checkpoint_and_storage_has_to_be_shared(n
     host.wait_for(lambda: list(jobs.folder.glob("shared/step-0000000[23]")), "a checkpoint")
     host.tell("go")
     assert "has to be shared storage" in host.ends(0).err and other.ends(0)
+
+
+def test_losing_a_node_whose_ranks_are_done_is_no_incident(nodes):
+    script = """
+    import regroup, torch.distributed as dist
+    dist.init_process_group("gloo")
+    list(regroup.State().steps(2))
+    dist.barrier()
+    dist.destroy_process_group()
+    mark(f"pid{RANK}", os.getpid())
+    until("end") if RANK == 0 else None
+    """
+    job = nodes(script, flags=[TIMEOUT])
+    host, other = job.several(2)
+    job.fact("pid1")
+    other.wait_for(lambda: not other.named("keeper"), "its rank's end")
+    kill(other)
+    host.said("is dropped from the job")
+    assert job.end(host) == []

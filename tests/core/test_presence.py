@@ -28,7 +28,7 @@ class Launcher:
         self.state = presence.new_presence(world.spec, member, world.now)
         self.status = None
         self.inbox, self.outbox = deque([s.Available()]), deque()
-        self.frozen = self.cut = False
+        self.frozen = self.cut = self.lagging = False
         self.slept_s = self.hold = 0.0
         self.running = self.place = self.death = None  # The attempt whose ranks are alive.
         self.cursor, self.term, self.next = math.inf, 0, 0
@@ -48,11 +48,11 @@ class Launcher:
             self.fail(Death(-9, fenced=True))
         if self.outbox and not self.cut:
             self.ask_engine(self.outbox.popleft())
-        elif self.cursor < len(world.log) and not self.cut:
-            self.inbox.append(k.Entry(self.cursor, world.log[self.cursor]))
-            self.cursor += 1
         elif world.boxes.get(self.term) and not self.cut:
             self.inbox.append(world.boxes[self.term].popleft())
+        elif self.cursor < len(world.log) and not (self.cut or self.lagging):
+            self.inbox.append(k.Entry(self.cursor, world.log[self.cursor]))
+            self.cursor += 1
         elif self.inbox or presence.deadline(self.state) <= world.now - self.slept_s:
             event = self.inbox.popleft() if self.inbox else s.Tick()
             if isinstance(event, k.Renewed):
@@ -181,7 +181,7 @@ class World:
             node.fail(Death(3))
         elif name == "kill":
             node.status = node.status or "killed"
-        elif name in ("frozen", "cut"):
+        elif name in ("frozen", "cut", "lagging"):
             setattr(node, name, not getattr(node, name))
         elif name == "stop":
             node.tell(p.StopAsked(signal.SIGTERM))
@@ -236,6 +236,22 @@ def test_a_latecomer_does_not_take_the_nodes_of_long_ago_for_the_job():
     assert late.state.admitted and late.story == world.launchers[-2].story
 
 
+def test_facts_that_reach_a_new_leader_before_its_own_lead_are_not_lost():
+    world = World(2, 2, 0)
+    world.move("come"), world.move("lagging", 0), world.move("come"), world.wait(1)
+    world.move("lagging", 0), world.wait(1)
+    assert world.seats == [0, 1]
+
+
+def test_a_second_ctrl_c_is_final_also_when_no_leader_answers():
+    world = World(2, 2, 2)
+    world.move("frozen", 0)
+    for _ in range(2):
+        world.launchers[1].tell(p.StopAsked(signal.SIGINT))
+    world.wait(1)
+    assert world.launchers[1].status == 130
+
+
 def test_too_few_nodes_for_too_long_end_the_job():
     world = World(2, 2, 2)
     world.move("kill", 1), world.wait(120)
@@ -256,7 +272,7 @@ def test_whatever_happens_one_side_trains_and_all_end_with_one_story(sizes, budg
     for move in moves:
         world.move(*move)
     for node in world.launchers:
-        node.frozen = node.cut = False
+        node.frozen = node.cut = node.lagging = False
     for _ in range(5):
         world.wait(35)
         if all(node.status is not None for node in world.launchers):

@@ -8,7 +8,7 @@ from regroup.agent.switchboard import Switchboard
 from regroup.core import node_state as n
 from regroup.core import status
 from regroup.core.evidence import RankEvidence
-from regroup.core.spec import JobSpec
+from regroup.core.spec import JobSpec, Place
 from regroup.core.story import Story
 from regroup.core.text import clip
 from regroup.process.channel import Channel
@@ -20,11 +20,13 @@ class Queries:
         spec: JobSpec,
         board: Switchboard,
         story: Callable[[], Story],
+        place: Callable[[], Place],
         post: Callable[[n.Event], None],
     ) -> None:
         self._spec = spec
         self._board = board
         self._story = story
+        self._place = place
         self._post = post
         self._started_at = time.monotonic()
         self._waiting: list[tuple[Channel, status.Query]] = []
@@ -42,7 +44,7 @@ class Queries:
             self._answer(channel, status.of_ranks(ranks, query.stacks))
 
     def _answer(self, channel: Channel, ranks: tuple[status.RankStatus, ...]) -> None:
-        spec, story = self._spec, self._story()
+        spec, story, place = self._spec, self._story(), self._place()
         answer = status.JobStatus(
             story.run_id,
             os.getpid(),
@@ -52,5 +54,6 @@ class Queries:
             len(story.incidents),
             round(time.monotonic() - self._started_at, 1),
             ranks,
+            place.node_rank if 0 <= place.attempt == story.attempts - 1 else None,
         )
         self._board.send(channel, answer)

@@ -51,7 +51,7 @@ class Ranks:
         address = channel.new_address()
         listener = channel.listen(address)
         self.template = template = Template(spec, address, board, post)
-        self._queries = Queries(spec, board, lambda: output.story, post)
+        self._queries = Queries(spec, board, lambda: output.story, lambda: self.node.place, post)
         self.workers = Workers(listener, template, board, post, self._queries.take)
         self._stores = Stores(spec, listeners.store, template, board, self._store_lost)
         self.snapshots = Snapshots(

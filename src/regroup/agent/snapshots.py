@@ -54,6 +54,7 @@ class Snapshots:
         self._newest: dict[str, Whole] = {}
         self._reported: dict[str, Whole] | None = None
         self._opening: dict[tuple[str, int], ledger.Grant | None] = {}  # With one that has to wait.
+        self._looping: set[tuple[str, int]] = set()
         self._in_use = self._torn = False
 
     @property
@@ -76,7 +77,7 @@ class Snapshots:
             for series, kept in start.kept.items()
         }
         self._newest, self._reported, self._opening = dict(self._first), None, {}
-        self._in_use, self._torn = bool(start.kept), False
+        self._looping, self._in_use, self._torn = set(), bool(start.kept), False
         wants = [
             (node, series, want)
             for series in {*self._shelves, *start.kept}
@@ -92,8 +93,6 @@ class Snapshots:
 
     def hear(self, local_rank: int, about: m.AboutState) -> None:
         series, word, copy = about.series, about.message, b""
-        if self._torn and not self._in_use:
-            self._on_broken()
         self._in_use = True
         known = self._newest.get(series)
         if isinstance(word, ledger.Open):
@@ -102,8 +101,13 @@ class Snapshots:
             except StateError as error:
                 self._tell(local_rank, m.Granted(series, refusal=one_line(str(error))))
                 return
+            if self._torn:
+                self._on_broken()
+            self._looping.add((series, local_rank))
             self._opening[series, local_rank], self._directories[series] = None, word.directory
-        elif isinstance(word, ledger.Vote) and len(self._seats) > 1 and not word.bound:
+        elif isinstance(word, ledger.Close):
+            self._looping.discard((series, local_rank))
+        elif len(self._seats) > 1 and not word.bound:
             copy = (
                 b"" if word.unable else self._shelves[series].small_part(local_rank, _free(known))
             )
@@ -145,7 +149,7 @@ class Snapshots:
 
     def _broken(self) -> None:
         self._tear()
-        if self._in_use:
+        if self._looping:
             self._on_broken()
 
     def _to_tally(self, series: str, event: parcels.ToLedger) -> None:

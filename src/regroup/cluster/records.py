@@ -55,7 +55,7 @@ def read_charter(raw: bytes | None) -> Charter | None:
 
 def objection(cluster: ClusterSpec, charter: Charter | None) -> str:
     """Why this node cannot be of that job, if it cannot."""
-    job = f"the job {cluster.job_id!r} in {cluster.where}"
+    job = f"the job in {cluster.where}"
     if charter is None:
         return f"{job} is not regroup's, or its first record is malformed; use another --rdzv-id"
     if charter.protocol != p.VERSION:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from regroup.core import hangs, watch
 from regroup.core import protocol as p
-from regroup.core.diagnosis import amend, diagnose, diagnose_stop, is_suspect
+from regroup.core.diagnosis import amend, diagnose, diagnose_stop, has_failed, is_suspect
 from regroup.core.evidence import RankEvidence
 from regroup.core.incident import Incident
 from regroup.core.job_state import Job, Step, decided, ranks_of
@@ -24,6 +24,9 @@ def cause(job: Job) -> Incident:
     ranks = ranks_of(job.accounts)
     if job.lost and not any(is_suspect(r) and not (r.death and r.death.fenced) for r in ranks):
         return _node_lost(job)
+    if len(job.seats) > 1 and not any(map(has_failed, ranks)):
+        summary = "the launchers lost contact with each other; look at the network between them"
+        return Incident(kind="node-lost", summary=summary, victims=tuple(r.rank for r in ranks))
     found = diagnose(ranks)
     if job.lost:
         return found  # Waits cannot be followed through ranks that gave no evidence.

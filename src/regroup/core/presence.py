@@ -80,6 +80,8 @@ def _note(presence: Presence, event: s.Event, now: float) -> Step:
             return _read(presence, event.decisions, now)
         case k.Heard() if presence.job and event.term == presence.job.lead.term:
             return _led(presence, job.decide(presence.job, event.node, event.fact, now))
+        case k.Heard() if presence.bid and event.term == presence.bid[0] > presence.view.lead.term:
+            return replace(presence, early=(*presence.early, event)), []
         case k.Renewed():
             renew_at = now + RENEW_EVERY * presence.cluster.node_timeout_s
             current = event.node == presence.name
@@ -106,14 +108,17 @@ def _note(presence: Presence, event: s.Event, now: float) -> Step:
         case s.LinkDied() if presence.welcomed:
             return replace(presence, linked=False, job=None, bid=None, join_at=now), []
         case s.LinkDied():
-            return _start_over(presence, now + _JOIN_AGAIN_S), []
+            presence, said = _note(
+                presence, k.Unreachable("the process that talks to it died"), now
+            )
+            return _start_over(presence, now + _JOIN_AGAIN_S), said
     return presence, []
 
 
 def _told(presence: Presence, fact: p.Fact, now: float) -> Step:
     if isinstance(fact, p.StopAsked):
         again = fact.signum == signal.SIGINT and fact in presence.standing
-        if not presence.admitted or (again and presence.complaint):
+        if not presence.admitted or again:
             return _finish(presence, p.Finish("stopped", 128 + fact.signum), now)
     if isinstance(fact, p.Broken) and not presence.admitted:
         return _finish(presence, p.Finish("failed", fact.status), now)
@@ -161,11 +166,13 @@ def _read(presence: Presence, decisions: Collection[p.Decision], now: float) -> 
         view = job_state.apply(presence.view, decision, now)
         presence = replace(_recorded(presence, decision, now), view=view)
         if presence.welcomed:
-            actions.append(s.Show(decision))
+            ours = isinstance(decision, p.Dropped) and decision.member.name == presence.name
+            actions += [] if ours else [s.Show(decision)]
             actions += [s.Obey(decision)] if _concerns(presence, decision, seated) else []
         elif isinstance(decision, p.Finish):
-            forsaken = presence.nonce
-            return replace(_start_over(presence, now + _JOIN_AGAIN_S), nonce=forsaken), []
+            text = "a job with this id has just ended; waiting for the nodes of the next"
+            anew = replace(_start_over(presence, now + _JOIN_AGAIN_S), nonce=presence.nonce)
+            return anew, [s.Say(text)]
         presence, more = _follow(presence, decision, now)
         actions += more
         if presence.end:
@@ -188,8 +195,13 @@ def _follow(presence: Presence, decision: p.Decision, now: float) -> Step:
     match decision:
         case p.Lead():
             ours = decision.node == presence.name and presence.bid is not None
-            leading = presence.view if ours else None
-            return _stand(_check_now(replace(presence, job=leading), now)), []
+            early = presence.early
+            presence = replace(presence, job=presence.view if ours else None, early=())
+            actions: list[s.Action] = []
+            for heard in early:
+                presence, more = _note(presence, heard, now)
+                actions += more
+            return _stand(_check_now(presence, now)), actions
         case p.Admitted() if decision.member.name == presence.name:
             spare: list[s.Action] = [] if presence.view.phase is Phase.WAITING else [s.StandBy()]
             return replace(presence, welcomed=True), [s.Obey(decision), *spare]
@@ -217,7 +229,7 @@ def _evicted(presence: Presence, now: float) -> Step:
         return _finish(presence, p.Finish("stopped", 128 + asked.signum), now)
     presence = replace(presence, member=_renamed(presence), lives=presence.lives + 1, job=None)
     presence = replace(presence, ready=False, claimed=False, standing=(), unsent=(), since=now)
-    text = "the job has gone on without this node, which was silent too long; joining again"
+    text = "the job has gone on without this node, which was silent too long"
     renew_at = presence.renew_at if presence.renew_at == math.inf else now
     return replace(presence, renew_at=renew_at), [s.Say(text), s.Evict()]
 

@@ -20,6 +20,7 @@ class Presence(Record, frozen=True):
     linked: bool = False
     read: int = 0  # Entries.
     bid: tuple[int, int] | None = None  # The term that it last tried to lead in, and from where.
+    early: tuple[k.Heard, ...] = ()  # Facts for that term, that came before its own Lead did.
     welcomed: bool = False  # It has been admitted, under this name or an earlier one.
     lives: int = 0
     ready: bool = False

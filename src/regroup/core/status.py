@@ -36,6 +36,7 @@ class JobStatus(msgspec.Struct, frozen=True):
     incidents: int
     uptime_s: float
     ranks: tuple[RankStatus, ...] = ()
+    node_rank: int | None = None  # None for a spare, and before the first attempt.
 
 
 def of_ranks(ranks: Sequence[RankEvidence], with_stacks: bool) -> tuple[RankStatus, ...]:

@@ -9,10 +9,11 @@ from regroup.report.verdict import quote
 
 
 def jobs_text(jobs: Sequence[JobStatus]) -> str:
-    head = ("PID", "RUN ID", "RANKS", "ATTEMPT", "INCIDENTS", "UP", "COMMAND")
+    head = ("PID", "RUN ID", "NODE", "RANKS", "ATTEMPT", "INCIDENTS", "UP", "COMMAND")
     rows = [
         (
-            *(job.pid, job.run_id, job.world_size, job.attempt, job.incidents),
+            *(job.pid, job.run_id, "waiting" if job.node_rank is None else job.node_rank),
+            *(job.world_size, job.attempt, job.incidents),
             timedelta(seconds=round(job.uptime_s)),
             " ".join(job.command),
         )

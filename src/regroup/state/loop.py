@@ -107,7 +107,7 @@ class State:
         if snapshot.world_size != ranks:
             names = ", ".join("the random generators" if name[0] == "_" else name for name in lost)
             _say(
-                f"it is of {snapshot.world_size} ranks, not {ranks}. Shards were resharded, and"
+                f"it is of {snapshot.world_size} ranks, not {ranks}. Any shards were resharded, and"
                 f" other state is rank 0's. Per-rank state that could not be kept: {names}"
             )
         return snapshot.step
