@@ -188,7 +188,8 @@ class World:
 
     @property
     def seats(self):
-        return [seat.member.pid for seat in self.decisions(p.StartAttempt)[-1].seats]
+        changes = [start for start in self.decisions(p.StartAttempt) if start.seats]
+        return [seat.member.pid for seat in changes[-1].seats]
 
 
 def test_a_verdict_waits_until_every_node_has_answered_or_expired():

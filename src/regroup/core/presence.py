@@ -20,7 +20,7 @@ from regroup.core import presence_state as s
 from regroup.core import protocol as p
 from regroup.core.incident import Incident
 from regroup.core.job_state import Job, Phase
-from regroup.core.membership import Member, world_size
+from regroup.core.membership import Member, Seats, world_size
 from regroup.core.presence_state import Presence, Step
 from regroup.core.spec import JobSpec
 from regroup.core.story import Story, record
@@ -162,6 +162,7 @@ def _renamed(presence: Presence) -> Member:
 def _read(presence: Presence, decisions: Collection[p.Decision], now: float) -> Step:
     actions: list[s.Action] = []
     for decision in decisions:
+        decision = _reseated(decision, (), presence.view.seats)
         seated = presence.name in presence.view.seated
         view = job_state.apply(presence.view, decision, now)
         presence = replace(_recorded(presence, decision, now), view=view)
@@ -269,8 +270,18 @@ def _bid(presence: Presence) -> Step:
 
 def _led(presence: Presence, step: job_state.Step) -> Step:
     led, decisions = step
-    publish: list[s.Action] = [k.Publish(led.lead.term, tuple(decisions))] if decisions else []
+    before = presence.job.seats if presence.job else ()
+    short = tuple(_reseated(decision, before, ()) for decision in decisions)
+    publish: list[s.Action] = [k.Publish(led.lead.term, short)] if short else []
     return replace(presence, job=led), publish
+
+
+def _reseated(decision: p.Decision, old: Seats, new: Seats) -> p.Decision:
+    """Seats that stay are left out of the log, or its traffic would grow with nodes squared."""
+    if not isinstance(decision, p.StartAttempt):
+        return decision
+    kept = {n: replace(k, seats=new) if k.seats == old else k for n, k in decision.kept.items()}
+    return replace(decision, seats=new if decision.seats == old else decision.seats, kept=kept)
 
 
 def _sever(presence: Presence, reason: str, now: float) -> Step:
