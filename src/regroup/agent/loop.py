@@ -7,7 +7,7 @@ import signal
 import socket
 import termios
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from regroup.agent import ports
 from regroup.agent.clock import Clock
@@ -33,6 +33,7 @@ def run(spec: JobSpec, notices: Sequence[str]) -> int:
     """Run the job and return its exit status. A Refusal comes before anything has started."""
     with contextlib.ExitStack() as stack:
         listeners = ports.open_all(spec)
+        serve_metrics = _metrics(*spec.metrics) if spec.metrics else None
         signals = _catch_signals(spec)
         output = Output(spec)
         stack.callback(output.close)
@@ -42,6 +43,8 @@ def run(spec: JobSpec, notices: Sequence[str]) -> int:
         linux.become_subreaper()
         agent = Agent(spec, output, signals, listeners)
         stack.callback(agent.close)
+        if serve_metrics:
+            serve_metrics(output, agent.ranks)
         return agent.run()
 
 
@@ -59,8 +62,8 @@ class Agent:
         self._board = board = Switchboard()
         board.watch(signals, self._take_signals)
         hear = self._news.append
-        self._ranks = Ranks(spec, listeners, board, self._clock, output, hear)
-        template = self._ranks.template
+        self.ranks = Ranks(spec, listeners, board, self._clock, output, hear)
+        template = self.ranks.template
         link = Link(listeners.engine, template, board, hear)
         self._link = Echo(spec.master_addr, hear) if spec.cluster.alone else link
         if output.folders.temporary:
@@ -69,19 +72,19 @@ class Agent:
 
     def run(self) -> int:
         while self._status is None:
-            deadline = min(node.deadline(self._ranks.node), presence.deadline(self._presence))
+            deadline = min(node.deadline(self.ranks.node), presence.deadline(self._presence))
             for handle in self._board.wait(self._clock.sleep_until(deadline)):
                 handle()
-            self._ranks.post(n.Tick())
-            self._ranks.work()
+            self.ranks.post(n.Tick())
+            self.ranks.work()
             self._news.append(s.Tick())
             while self._news and self._status is None:
                 self._take(self._news.popleft())
-                self._ranks.work()
+                self.ranks.work()
         return self._status
 
     def close(self) -> None:
-        for plan in self._ranks.node.plans:
+        for plan in self.ranks.node.plans:
             if not plan.fired:
                 self._output.say(f"--inject {plan.fault.kind} did not fire: the job ended first")
         tree.kill_all(_EXIT_S)
@@ -89,7 +92,7 @@ class Agent:
     def _take(self, news: s.Event) -> None:
         cluster = self._spec.cluster
         if isinstance(news, k.Renewed):
-            self._ranks.workers.hold(news.at + presence.HOLD * cluster.node_timeout_s)
+            self.ranks.workers.hold(news.at + presence.HOLD * cluster.node_timeout_s)
         self._presence, actions = presence.decide(self._presence, news, self._clock.now())
         name = self._presence.name
         if self._presence.welcomed or self._presence.end:
@@ -100,14 +103,14 @@ class Agent:
                     self._output.show(action.decision)
                 case s.Obey(decision=p.Admitted()):
                     key = seal.job_key(cluster.secret, cluster.job_id, self._presence.nonce)
-                    self._ranks.snapshots.identify(name, key)
+                    self.ranks.snapshots.identify(name, key)
                 case s.Obey():
-                    self._ranks.obey(action.decision, name)
+                    self.ranks.obey(action.decision, name)
                 case s.StandBy():
                     self._output.say("this node waits as a spare", once=True)
-                    self._ranks.post(n.Spare())
+                    self.ranks.post(n.Spare())
                 case s.Evict():
-                    self._ranks.post(n.Evicted())
+                    self.ranks.post(n.Evicted())
                 case s.Say():
                     self._output.say(action.text)
                 case s.Exit():
@@ -120,11 +123,23 @@ class Agent:
             if signum == signal.SIGCHLD:
                 tree.reap()
             elif signum == signal.SIGTSTP:
-                self._ranks.workers.pause(True)
+                self.ranks.workers.pause(True)
                 os.kill(os.getpid(), signal.SIGSTOP)
-                self._ranks.workers.pause(False)
+                self.ranks.workers.pause(False)
             else:
-                self._ranks.post(n.Signalled(signum))
+                self.ranks.post(n.Signalled(signum))
+
+
+def _metrics(host: str, port: int) -> Callable[[Output, Ranks], None]:
+    """Takes the port now. The result begins to serve."""
+    from regroup.report.metrics import Metrics, Reading  # It needs the extra.
+
+    metrics = Metrics(host, port)
+
+    def serve(output: Output, ranks: Ranks) -> None:
+        metrics.read = lambda: Reading(output.story, ranks.node.waited_s, ranks.snapshots.latest)
+
+    return serve
 
 
 def _member(spec: JobSpec, listeners: Listeners) -> membership.Member:

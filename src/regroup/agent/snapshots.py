@@ -5,6 +5,7 @@ straight back. On one node all three are this agent.
 """
 
 import socket
+import time
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -46,6 +47,7 @@ class Snapshots:
         self._writers = Writers(template, board, self._to_tally)
         self._shelves: defaultdict[str, Shelf] = defaultdict(Shelf)
         self._directories: dict[str, bytes] = {}  # Shared storage may be mounted elsewhere here.
+        self.latest: tuple[int, float] | None = None  # A whole step, and when it became so.
         self._job = self._draft = ""
         # Of this attempt.
         self._seats: Seats = ()
@@ -196,7 +198,7 @@ class Snapshots:
     def _learn(self, series: str, whole: Whole) -> None:
         old = self._newest.get(series)
         if old is None or (whole.step, not whole.foreign) > (old.step, not old.foreign):
-            self._newest[series] = whole
+            self._newest[series], self.latest = whole, (whole.step, time.monotonic())
             self._shelves[series].drop_fetched()
 
     def _grant(self, series: str, local_rank: int, grant: ledger.Grant) -> None:

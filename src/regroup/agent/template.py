@@ -33,7 +33,8 @@ class Template:
         self._board = board
         self._post = post
         preload = () if spec.cold else spec.preload
-        self._load = m.Load(address, spec.mode, spec.python, preload, spec.unkillable_s)
+        learn = spec.learn and spec.max_restarts > 0
+        self._load = m.Load(address, spec.mode, spec.python, preload, learn, spec.unkillable_s)
         self._start()
 
     def order(self, message: m.ToTemplate, descriptors: Sequence[int] = ()) -> None:

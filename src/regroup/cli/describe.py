@@ -1,6 +1,7 @@
 """From flags to a frozen job description, and a notice for each flag that has no effect."""
 
 import argparse
+import importlib.util
 import os
 import re
 import signal
@@ -11,6 +12,7 @@ from regroup.cli import machine, rendezvous
 from regroup.cli.parser import numbers, seconds
 from regroup.core.faults import Fault, parse_fault
 from regroup.core.spec import JobSpec, LogSpec, Mode, Refusal
+from regroup.core.text import install_extra
 
 MAX_RANKS = 4096
 _DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
@@ -77,11 +79,13 @@ def describe(
         stop_signals=_stop_signals(signals, notices),
         cold=cold,
         preload=_preload(flags.preload or []),
+        learn=not flags.no_learn_imports,
         environment=environment,
         visible_devices=_visible_devices(nproc, variables) if flags.virtual_local_rank else None,
         cpus=_cpus(flags.numa_binding, nproc),
         logs=_logs(flags, nproc, variables, notices),
         report=os.path.abspath(flags.report) if flags.report else None,
+        metrics=_metrics(flags.metrics_port) if flags.metrics_port is not None else None,
         faults=tuple(_fault(text, most_ranks) for text in flags.inject or []),
         cluster=meeting.cluster,
     )
@@ -151,6 +155,14 @@ def _cpus(mode: str | None, nproc: int) -> tuple[tuple[int, ...], ...] | None:
     if mode is None:
         return None
     return tuple(map(tuple, machine.ask_devices("--numa-binding", "cpus", mode, str(nproc))))
+
+
+def _metrics(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    [number] = numbers("--metrics-port", [port], 1, 65535)
+    if importlib.util.find_spec("prometheus_client") is None:
+        raise Refusal(f"--metrics-port needs prometheus-client: {install_extra('metrics')}", 1)
+    return host.strip("[]") or "127.0.0.1", number
 
 
 def _fault(text: str, nproc: int) -> Fault:

@@ -62,6 +62,7 @@ _OURS: list[tuple[str, str, dict[str, Any]]] = [
         "more modules to import once for all workers; -MOD leaves a default one out",
         {"metavar": "MOD[,MOD]", "action": "append"},
     ),
+    ("--no-learn-imports", "do not import the script's packages ahead of a restart", _SWITCH),
     (
         "--no-restart-on",
         "exit statuses that end the job whatever the budget",
@@ -71,6 +72,11 @@ _OURS: list[tuple[str, str, dict[str, Any]]] = [
         "--node-timeout",
         "how long a silent node counts as alive (default 10)",
         {"type": positive_seconds, "metavar": "SECONDS"},
+    ),
+    (
+        "--metrics-port",
+        "serve Prometheus metrics, on loopback unless a host is given",
+        {"metavar": "[HOST:]PORT"},
     ),
     (
         "--inject",

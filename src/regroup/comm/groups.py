@@ -5,7 +5,8 @@ import inspect
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
@@ -119,3 +120,20 @@ def restore_excepthook() -> None:
         if "old_hook" not in cells:
             return
         sys.excepthook = cells["old_hook"].cell_contents
+
+
+@contextlib.contextmanager
+def noting_looks(note: Callable[[], None]) -> Iterator[None]:
+    """Call `note` whenever anything asks for the default group, as `is_initialized` does."""
+    world = type(c10d._world)
+    original = vars(world)["default_pg"]
+
+    def look(instance: Any) -> Any:
+        note()
+        return original.fget(instance)
+
+    world.default_pg = property(look, original.fset)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        world.default_pg = original  # type: ignore[method-assign]

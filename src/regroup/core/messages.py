@@ -2,6 +2,7 @@
 
 from regroup.core import ledger
 from regroup.core.evidence import Death, Testimony
+from regroup.core.lessons import Lesson
 from regroup.core.manifest import Sharing
 from regroup.core.record import Record
 from regroup.core.stragglers import Pace
@@ -16,6 +17,7 @@ class Load(Record, frozen=True):
     mode: str
     python: str
     preload: tuple[str, ...]
+    learn: bool
     unkillable_s: float
 
 
@@ -84,6 +86,12 @@ class Start(Record, frozen=True):
     cpus: tuple[int, ...] = ()
 
 
+class Study(Record, frozen=True):
+    """For a standby: import these, as far as it has not yet."""
+
+    lessons: tuple[Lesson, ...]
+
+
 class Signal(Record, frozen=True):
     """Ask the rank to end. It goes to `pids`, else to a program's group, else to the worker."""
 
@@ -128,6 +136,13 @@ class Unheard(Record, frozen=True):
     signum: int
 
 
+class Unfit(Record, frozen=True):
+    """A standby has found that this import would have gone otherwise in its own time."""
+
+    module: str
+    reason: str
+
+
 class Died(Record, frozen=True):
     death: Death
 
@@ -138,8 +153,9 @@ class Swept(Record, frozen=True):
     stuck: tuple[str, ...] = ()
 
 
-ToKeeper = Start | Signal | Warn | Kill | Pause | Hold
-FromKeeper = Forked | Unheard | Died | Swept
+ToStandby = Start | Study
+ToKeeper = Start | Study | Signal | Warn | Kill | Pause | Hold
+FromKeeper = Forked | Unheard | Unfit | Died | Swept
 
 # Agent and probe.
 
@@ -206,6 +222,11 @@ class WentCold(Record, frozen=True):
 
     reason: str
     late: bool
+    lesson: str = ""  # The module at fault, if it was imported for this worker alone.
+
+
+class Imported(Record, frozen=True):
+    lessons: tuple[Lesson, ...]
 
 
 class AboutState(Record, frozen=True):
@@ -281,5 +302,6 @@ FromProbe = (
     | Unwinding
     | AboutState
     | WentCold
+    | Imported
 )
 ToProbe = Ask | Granted | Abort | Resume | Release | Dismiss | Raise | Hang

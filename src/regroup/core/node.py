@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from regroup.core import ending, in_place, inquiry, stalls
+from regroup.core import ending, in_place, inquiry, stalls, standbys
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
@@ -27,7 +27,6 @@ from regroup.core.stragglers import Pace
 from regroup.core.text import signal_name
 
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
-STOCK_AFTER_S = 0.3  # Forking standbys sooner would take the cores from the recovery.
 GROUPLESS_AFTER_S = 10.0  # A script that has begun no group by then is taken to need none.
 
 
@@ -62,7 +61,7 @@ def _note(node: Node, event: n.Event, now: float) -> Step:
         case Place():
             return _start(node, event, now)
         case n.Spare():
-            return _stock(node, node.spec.nproc)
+            return standbys.stock(node, range(node.spec.nproc))
         case n.Evicted():
             return ending.kill(ending.dismiss(replace(node, evicted=True, settle=None), now), now)
         case p.Settle():
@@ -99,35 +98,28 @@ def _go_cold(node: Node, reason: str) -> Step:
     return replace(node, cold=True), actions
 
 
-def _stock(node: Node, wanted: int) -> Step:
-    """Have that many parked workers."""
-    more = max(wanted - len(node.standbys), 0)
-    new = range(node.workers_made, node.workers_made + more)
-    node = replace(node, standbys=(*node.standbys, *new), workers_made=new.stop)
-    return node, [n.Fork(worker) for worker in new]
-
-
 def _start(node: Node, place: Place, now: float) -> Step:
-    staying = {rank.evidence.rank: rank for rank in node.ranks if rank.parked and not rank.swept}
+    staying = {i: rank for i, rank in enumerate(node.ranks) if rank.parked and not rank.swept}
     if node.attempt < 0 < place.attempt:  # A spare does not repeat what was done before it came.
         node = replace(node, plans=tuple(replace(plan, fired=1) for plan in node.plans))
-    node, forks = _stock(node, node.spec.nproc - len(staying))
-    standbys, pids, ranks = list(node.standbys), dict(node.pids), []
-    for number in range(place.first, place.first + node.spec.nproc):
-        if old := staying.get(number):
+    node, kills = standbys.move(node, place)
+    node, forks = standbys.stock(node, (i for i in range(node.spec.nproc) if i not in staying))
+    parked, ranks = dict(node.standbys), []
+    for local_rank, number in enumerate(range(place.first, place.first + node.spec.nproc)):
+        if old := staying.get(local_rank):
             evidence = RankEvidence(number, node.host, old.evidence.pid, death=old.evidence.death)
-            ranks.append(Rank(old.worker, evidence, old.probes, inside=old.inside, resumed=True))
+            rank = Rank(old.worker, evidence, old.probes, lessons=old.lessons, inside=old.inside)
+            ranks.append(replace(rank, resumed=True))
         else:
-            worker = standbys.pop(0)
-            ranks.append(Rank(worker, RankEvidence(number, node.host, pids.pop(worker, 0))))
+            standby = parked.pop(local_rank)
+            ranks.append(Rank(standby.worker, RankEvidence(number, node.host, standby.pid)))
     starts = [n.StartWorker(r.worker, i, node.cold, r.resumed) for i, r in enumerate(ranks)]
     node = replace(
         node,
         phase=Phase.RUNNING,
         place=place,
         ranks=tuple(ranks),
-        standbys=tuple(standbys),
-        pids=pids,
+        standbys=parked,
         returned=False,
         troubled=False,
         stalls_told=0,
@@ -138,7 +130,7 @@ def _start(node: Node, place: Place, now: float) -> Step:
         stock_at=math.inf,
         close_store_at=math.inf,
     )
-    return node, [n.OpenAttempt(place), *forks, *starts]
+    return node, [n.OpenAttempt(place), *kills, *forks, *starts]
 
 
 def _signalled(node: Node, signum: int, now: float) -> Step:
@@ -160,10 +152,9 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
     worker, message = event.worker, event.message
     if isinstance(message, m.AboutState):
         return node, []  # The ledger's.
-    if worker in node.standbys:
-        if isinstance(message, m.Forked):
-            return replace(node, pids={**node.pids, worker: message.pid}), []
-        return replace(node, standbys=tuple(w for w in node.standbys if w != worker)), []
+    for local_rank, standby in node.standbys.items():
+        if standby.worker == worker:
+            return standbys.hear(node, local_rank, message, now)
     rank = next((rank for rank in node.ranks if rank.worker == worker), None)
     if rank is None or rank.swept:
         return node, []
@@ -209,11 +200,20 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
         case m.Moving():
             rank = replace(rank, stall=None)
         case Pace():
+            total_s = node.waited_s.get(evidence.rank, 0.0) + message.waited_s
+            node = replace(node, waited_s={**node.waited_s, evidence.rank: total_s})
             rank = replace(rank, pace=message)
         case m.Unwinding() if evidence.testimony.ended_at is None:
             rank = replace(rank, term_at=math.inf)
+        case m.Imported():
+            rank = replace(rank, lessons=message.lessons)
+        case m.Unfit():
+            node, actions = standbys.note_unfit(node, message.module, message.reason)
         case m.WentCold():
-            node, actions = _go_cold(node, message.reason)
+            if message.lesson:
+                node, actions = standbys.note_unfit(node, message.lesson, message.reason)
+            else:
+                node, actions = _go_cold(node, message.reason)
             if message.late:
                 actions.append(n.TellJob(p.Unfaithful(node.attempt)))
         case m.Unheard():
@@ -249,18 +249,8 @@ def _report_training(node: Node, now: float) -> Step:
         return node, []
     new = [rank for rank in node.ranks if not rank.resumed]
     rung: Rung = "in-process" if not new else "warm" if all(r.warm for r in new) else "cold"
-    node = replace(node, training=True, stock_at=now + STOCK_AFTER_S)
+    node = replace(node, training=True, stock_at=now + standbys.STOCK_AFTER_S)
     return node, [n.TellJob(p.Training(node.attempt, rung))]
-
-
-def _restock(node: Node, now: float) -> Step:
-    if not node.healthy or now < node.stock_at:
-        return node, []
-    node = replace(node, stock_at=math.inf)
-    if node.restarts >= node.spec.max_restarts:
-        return node, []
-    node, forks = _stock(node, node.spec.nproc)
-    return node, [*([] if node.place.node_rank else [n.ForkStore()]), *forks]
 
 
 def _inject(node: Node, now: float) -> Step:
@@ -326,7 +316,8 @@ def _report_settled(node: Node, now: float) -> Step:
 _RULES: tuple[Callable[[Node, float], Step], ...] = (
     _report_trouble,
     _report_training,
-    _restock,
+    standbys.restock,
+    standbys.teach,
     _inject,
     stalls.report_stalls,
     stalls.report_pace,

@@ -10,6 +10,7 @@ from regroup.core import messages as m
 from regroup.core import protocol as p
 from regroup.core.evidence import RankEvidence
 from regroup.core.faults import Plan
+from regroup.core.lessons import Lesson
 from regroup.core.record import Record
 from regroup.core.scene import Examined
 from regroup.core.spec import JobSpec, Place
@@ -36,6 +37,7 @@ class Rank(Record, frozen=True):
     stall: m.Stall | None = None
     stall_since: float = 0.0
     pace: Pace | None = None
+    lessons: tuple[Lesson, ...] = ()
     inside: m.Entered | None = None  # Its restartable function's call.
     staying: bool = False  # It is to restart in place.
     parked: bool = False
@@ -49,6 +51,14 @@ class Rank(Record, frozen=True):
     @property
     def alive(self) -> bool:
         return self.evidence.death is None and not self.swept
+
+
+class Standby(Record, frozen=True):
+    """A parked worker, forked ahead of the next attempt."""
+
+    worker: int
+    pid: int = 0
+    lessons: tuple[Lesson, ...] = ()
 
 
 class Inquiry(Record, frozen=True):
@@ -71,8 +81,8 @@ class Node(Record, frozen=True):
     phase: Phase = Phase.IDLE
     place: Place = Place(-1)
     ranks: tuple[Rank, ...] = ()
-    standbys: tuple[int, ...] = ()  # Parked workers, forked ahead of the next attempt.
-    pids: Mapping[int, int] = {}  # Of each worker.
+    standbys: Mapping[int, Standby] = {}  # By local rank.
+    unfit: frozenset[str] = frozenset()  # Modules that cannot be imported ahead of time.
     workers_made: int = 0
     cold: bool = False
     restarts: int = 0
@@ -80,6 +90,7 @@ class Node(Record, frozen=True):
     inquiry: Inquiry | None = None
     returned: bool = False
     stalls_told: int = 0
+    waited_s: Mapping[int, float] = {}  # By rank, over all attempts.
     uses_groups: bool = False  # Some rank of some attempt has begun to build a process group.
     training: bool = False
     verdict: p.Verdict | None = None

@@ -91,11 +91,13 @@ class JobSpec(Record, frozen=True):
     stop_signals: tuple[int, ...] = ()
     cold: bool = False
     preload: tuple[str, ...] = ()
+    learn: bool = True  # Whether standbys import what their ranks have.
     environment: Mapping[str, str] = {}  # What every rank gets on top of the launcher's own.
     visible_devices: tuple[str, ...] | None = None  # One for each rank: --virtual-local-rank.
     cpus: tuple[tuple[int, ...], ...] | None = None  # One set for each rank: --numa-binding.
     logs: LogSpec = LogSpec()
     report: str | None = None
+    metrics: tuple[str, int] | None = None
     faults: tuple[Fault, ...] = ()
     cluster: ClusterSpec = ClusterSpec()
 

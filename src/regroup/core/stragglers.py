@@ -18,6 +18,7 @@ class Pace(Record, frozen=True):
     samples: int = 0
     waiting: int = 0
     seconds: float = 0.0
+    waited_s: float = 0.0  # Counted in a pause too.
 
 
 def add(paces: Mapping[int, Pace], new: Mapping[int, Pace]) -> dict[int, Pace]:
@@ -45,3 +46,13 @@ def find(paces: Mapping[int, Pace], attempt: int) -> Straggler | None:
         return None
     seconds = paces[rank].seconds
     return Straggler(attempt, rank, round(share, 2), round(share * seconds, 1), round(seconds, 1))
+
+
+def waited_for(waited_s: Mapping[int, float]) -> dict[int, float]:
+    """For each rank, how much longer the typical other one has waited."""
+    if len(waited_s) < 2:
+        return {}
+    return {
+        rank: max(statistics.median(s for other, s in waited_s.items() if other != rank) - own, 0)
+        for rank, own in waited_s.items()
+    }

@@ -24,11 +24,12 @@ from regroup.process.channel import Channel
 SWEEP_GRACE_S = 1.0
 WARNING_DELAY_S = 0.2  # For a scheduler that signals every process to get to this one too.
 _KILL_AGAIN_S = 0.02  # A process can fork between our list and our signal.
-_START_S = 5.0
 _GLANCE_S = 0.25  # Under a Hold. A sleep twice as long means that the whole job was suspended.
 
 
-def fork_worker(agent: Channel, unkillable_s: float, prepare: Callable[[], None]) -> m.Start:
+def fork_worker(
+    agent: Channel, unkillable_s: float, stand_by: Callable[[Channel], m.Start | None]
+) -> m.Start:
     """Become a keeper. Returns in its worker alone, once that has been told to start."""
     os.setsid()
     linux.become_subreaper()
@@ -38,21 +39,20 @@ def fork_worker(agent: Channel, unkillable_s: float, prepare: Callable[[], None]
     if pid:
         theirs.close()
         linux.set_name("keeper")
-        Keeper(agent, pid, Channel(ours, m.Start), unkillable_s).run()
+        Keeper(agent, pid, Channel(ours, m.Unfit), unkillable_s).run()
     agent.close()
     ours.close()
     linux.die_with_parent(keeper)
     os.setsid()
     linux.set_name("standby")
-    prepare()
-    gate = Channel(theirs, m.Start)
-    taken = gate.take()
-    if taken is None:
+    gate = Channel(theirs, m.ToStandby)
+    start = stand_by(gate)
+    if start is None:
         os._exit(0)
     linux.set_name(name)
     signals.drop_shield()
+    gate.socket.shutdown(socket.SHUT_RDWR)  # An import may have forked.
     gate.close()
-    start: m.Start = taken[0]
     return start
 
 
@@ -89,6 +89,8 @@ class Keeper:
         self._agent = agent
         self._worker = worker
         self._gate = gate
+        self._gate.socket.setblocking(False)  # A standby does not read while it imports.
+        self._held: list[m.Signal | m.Warn] = []
         self._unkillable_s = unkillable_s
         self._worker_gone = False
         self._spared: list[psutil.Process] = []
@@ -130,24 +132,37 @@ class Keeper:
                 self._fenced = True
                 self._obey(m.Kill(everything=True), now)
             wake_at = min(self._hold.wake_at, self._sweep(now), self._warn(now), self._give_up_at)
+            if not self._gate.ended:
+                poll.register(self._gate, select.POLLIN | select.POLLOUT * self._gate.backlog)
             ready = dict(poll.poll(None if wake_at == math.inf else max(wake_at - now, 0) * 1000))
             children.take()
+            if self._gate.fileno() in ready:
+                poll.unregister(self._gate)
+                self._tend_gate()
             if self._agent.fileno() in ready:
                 taken = self._agent.take()
                 if taken is None:
                     return ()
                 self._obey(taken[0], time.monotonic())
 
+    def _tend_gate(self) -> None:
+        """The worker closes it once it has started."""
+        self._gate.flush()
+        while taken := self._gate.take():
+            self._agent.send(taken[0])
+        if self._gate.ended:
+            self._gate.close()
+            for signum in (signal.SIGUSR1, signal.SIGUSR2):
+                signals.take_pending(signum)
+            for order in self._held:
+                self._obey(order, time.monotonic())
+
     def _obey(self, order: m.ToKeeper, now: float) -> None:
         match order:
-            case m.Start():
-                # A parked worker drops the signals that it got. Wait until it has done that.
+            case m.Start() | m.Study() if not self._gate.ended:
                 self._gate.send(order)
-                self._gate.socket.settimeout(_START_S)
-                self._gate.take()
-                self._gate.close()
-                for signum in (signal.SIGUSR1, signal.SIGUSR2):
-                    signals.take_pending(signum)
+            case m.Signal() | m.Warn() if not self._gate.ended:
+                self._held.append(order)  # A parked worker drops the signals that it gets.
             case m.Signal():
                 targets = self._targets(order.pids, order.group)
                 tree.send(targets, order.signum)

@@ -17,7 +17,7 @@ from regroup.process.channel import Channel, close_all
 class Entries(NamedTuple):
     """What the forks run."""
 
-    prepare_worker: Callable[[], None]
+    stand_by: Callable[[Channel], m.Start | None]
     serve_store: Callable[[int, Channel], None]
     serve_writer: Callable[[Channel], None]
     serve_link: Callable[[Channel, int | None], None]
@@ -51,7 +51,7 @@ def serve(agent: Channel, load: m.Load, entries: Entries) -> tuple[int, m.Start]
                 linux.set_name(name)
                 channel = Channel(sock, m.ToKeeper)
                 return order.worker, keeper.fork_worker(
-                    channel, load.unkillable_s, entries.prepare_worker
+                    channel, load.unkillable_s, entries.stand_by
                 )
             if isinstance(order, m.ForkWriter):
                 linux.set_name("writer")

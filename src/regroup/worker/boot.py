@@ -9,6 +9,7 @@ from regroup.core import messages as m
 from regroup.process import linux, template
 from regroup.process.channel import Channel, decoder
 from regroup.worker import exits, launch, preload
+from regroup.worker.standby import Standby
 
 
 def main() -> None:
@@ -28,8 +29,9 @@ def main() -> None:
         agent.send(m.LoadFailed(str(error), error.status))
         os._exit(error.status)
     agent.send(m.Loaded(libraries.cold_reason or launch.cold_reason(load, command, libraries)))
+    libraries.cold_reason = ""  # From here on, a worker's own.
     libraries.hide()
-    for messages in (m.ToKeeper, m.Start, m.ToProbe):
+    for messages in (m.ToKeeper, m.ToStandby, m.Unfit, m.ToProbe):
         decoder(messages)  # Built once here, instead of in every fork.
 
     def serve_writer(channel: Channel) -> None:
@@ -40,6 +42,7 @@ def main() -> None:
         libraries.reveal_all()
         importlib.import_module("regroup.cluster.link").serve(channel, listener)
 
-    entries = template.Entries(libraries.prepare, libraries.serve_store, serve_writer, serve_link)
+    serve_store = sys.modules["regroup.comm.server"].serve
+    entries = template.Entries(Standby(libraries).wait, serve_store, serve_writer, serve_link)
     worker, start = template.serve(agent, load, entries)
     launch.run(load, command, worker, start, libraries)

@@ -11,7 +11,8 @@ from typing import NoReturn
 from regroup.comm.notes import notes
 from regroup.core import messages as m
 from regroup.worker import probe, script, streams
-from regroup.worker.preload import Libraries
+from regroup.worker.imports import Notebook
+from regroup.worker.libraries import Libraries, Library
 
 _SITE = str(Path(__file__).with_name("site"))
 
@@ -25,6 +26,7 @@ def cold_reason(load: m.Load, command: list[str], libraries: Libraries) -> str:
 def run(
     load: m.Load, command: list[str], worker: int, start: m.Start, libraries: Libraries
 ) -> None:
+    environment = dict(os.environb)
     os.environb.update(start.environment)
     streams.redirect(start)
     if start.cpus:
@@ -37,20 +39,24 @@ def run(
     cold = functools.partial(
         _exec, _cold_command(load, target, arguments), dict(os.environ), os.getcwd(), contact
     )
-    if start.cold:
+    if start.cold or libraries.cold_reason:
         cold()
     attached = probe.Probe(contact, warm=True)
 
-    def unfaithful(reason: str) -> None:
+    def unfaithful(library: Library, reason: str) -> None:
         # Once peers have seen this process, it cannot start over without them.
         late = notes.began_group
         if os.getpid() == contact.pid:
-            attached.send(m.WentCold(reason, late))
+            attached.send(
+                m.WentCold(reason, late, "" if library in libraries.shared else library.name)
+            )
             if late:
                 attached.await_abort()
             cold()
 
     libraries.watch(unfaithful)
+    if load.learn:
+        attached.more_news = Notebook(environment).news
     if start.stdout or start.stderr:
         streams.reopen()
     script.run(load.mode, target, arguments)

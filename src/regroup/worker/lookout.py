@@ -115,10 +115,11 @@ class Lookout:
                 m.Stall(self._still_s, timeout_s, _place(main)) if self._told else m.Moving()
             )
         pace = self._pace
-        self._pace = Pace(pace.samples + 1, pace.waiting + waiting, pace.seconds + passed_s)
+        seconds, waited_s = pace.seconds + passed_s, pace.waited_s + passed_s * waiting
+        self._pace = Pace(pace.samples + 1, pace.waiting + waiting, seconds, waited_s)
         self._moves += moved
         if self._pace.samples == _PACE_SAMPLES:
-            news.append(self._pace if self._moves >= _PACE_MOVES else Pace())
+            news.append(self._pace if self._moves >= _PACE_MOVES else Pace(waited_s=waited_s))
             self._pace, self._moves = Pace(), 0
         return news
 

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple, NoReturn
 
@@ -65,6 +65,7 @@ class Probe:
         self._own = contact.pid == self._pid
         self.quiet = self._own and contact.console  # The verdict will show its traceback.
         self.interrupter = Interrupter()
+        self.more_news: Callable[[], list[m.FromProbe]] = list
         self._main = threading.get_ident()
         self._agent = Channel(connect(contact.address), m.ToProbe)
         self._sending = threading.RLock()
@@ -206,7 +207,7 @@ class Probe:
             elif busy:
                 self._insist()
             else:
-                for news in self._witness.glance():
+                for news in (*self._witness.glance(), *self.more_news()):
                     self.send(news)
 
     def _obey(self, order: m.ToProbe, descriptors: list[int]) -> None:

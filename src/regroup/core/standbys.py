@@ -1,0 +1,83 @@
+"""A node's parked workers: one for each rank of the next attempt, and what each is to import."""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from regroup.core import messages as m
+from regroup.core import node_state as n
+from regroup.core.lessons import Lesson
+from regroup.core.node_state import Node, Standby, Step
+from regroup.core.spec import Place
+
+STOCK_AFTER_S = 0.3  # Forking standbys sooner would take the cores from the recovery.
+
+
+def stock(node: Node, local_ranks: Iterable[int]) -> Step:
+    lacking = (local_rank for local_rank in local_ranks if local_rank not in node.standbys)
+    new = {rank: Standby(worker) for worker, rank in enumerate(lacking, node.workers_made)}
+    node = replace(
+        node, standbys={**node.standbys, **new}, workers_made=node.workers_made + len(new)
+    )
+    return node, [n.Fork(standby.worker) for standby in new.values()]
+
+
+def restock(node: Node, now: float) -> Step:
+    if not node.healthy or now < node.stock_at:
+        return node, []
+    node = replace(node, stock_at=math.inf)
+    if node.restarts >= node.spec.max_restarts:
+        return node, []
+    node, forks = stock(node, range(node.spec.nproc))
+    return node, [*([] if node.place.node_rank else [n.ForkStore()]), *forks]
+
+
+def teach(node: Node, now: float) -> Step:
+    """Each standby is to import what its rank has, up to the first module that cannot be."""
+    if not node.healthy or node.cold:
+        return node, []
+    unfit, actions = node.unfit, list[n.Action]()
+
+    def is_fit(lesson: Lesson) -> bool:
+        return lesson.module not in unfit
+
+    for local_rank, standby in node.standbys.items():
+        lessons = node.ranks[local_rank].lessons
+        if lessons is not standby.lessons and lessons:
+            fit = itertools.takewhile(is_fit, lessons)
+            actions.append(n.TellKeeper(standby.worker, m.Study(tuple(fit))))
+            standbys = {**node.standbys, local_rank: replace(standby, lessons=lessons)}
+            node = replace(node, standbys=standbys)
+    return node, actions
+
+
+def move(node: Node, place: Place) -> Step:
+    """What was imported for one rank number is of no use to another."""
+    old = replace(node.place, attempt=place.attempt, store_port=place.store_port)
+    if old == place:
+        return node, []
+    return _discard(node, [rank for rank, standby in node.standbys.items() if standby.lessons])
+
+
+def hear(node: Node, local_rank: int, message: object, now: float) -> Step:
+    if isinstance(message, m.Forked):
+        standby = replace(node.standbys[local_rank], pid=message.pid)
+        return replace(node, standbys={**node.standbys, local_rank: standby}), []
+    node, actions = _discard(node, [local_rank])
+    if isinstance(message, m.Unfit):
+        node, said = note_unfit(replace(node, stock_at=now), message.module, message.reason)
+        actions += said
+    return node, actions
+
+
+def note_unfit(node: Node, module: str, reason: str) -> Step:
+    text = f"restarts will import {module}, and what follows it, themselves: {reason}"
+    return replace(node, unfit=node.unfit | {module}), [n.Say(text, once=True)]
+
+
+def _discard(node: Node, local_ranks: list[int]) -> Step:
+    kills: list[n.Action] = [n.TellKeeper(node.standbys[r].worker, m.Kill()) for r in local_ranks]
+    standbys = {rank: standby for rank, standby in node.standbys.items() if rank not in local_ranks}
+    return replace(node, standbys=standbys), kills

@@ -1,0 +1,200 @@
+"""Libraries that were imported ahead of the script, and the checks that keep a worker faithful.
+
+A worker starts with these libraries hidden from `sys.modules`. The script's own import brings each
+back, and that is the moment at which a cold worker would have loaded it. If anything that the
+library looked at has changed by then, the worker is not the same as a cold one.
+"""
+
+import contextlib
+import copy
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+# What compiled code reads when it is loaded, where Python cannot see it.
+_NATIVE_PREFIXES = {
+    "numpy": ("OMP_", "OPENBLAS_", "GOTO_", "MKL_", "NPY_"),
+    "torch": (
+        *("OMP_", "GOMP_", "KMP_", "MKL_", "ATEN_", "C10_", "GLOG_", "KINETO_"),
+        *("TORCH_CPP_", "TORCH_SHOW_", "TORCH_DISTRIBUTED_DEBUG"),
+        *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
+    ),
+}
+
+
+@dataclass(eq=False)
+class Library:
+    name: str
+    modules: dict[str, ModuleType]  # All that its import added, but for the standard library's.
+    environment: dict[str, str]  # As its import found it.
+    read: set[str]
+    written: dict[str, str]
+    path: list[str]
+    attributes: list[tuple[ModuleType, str, Any]] = field(default_factory=list)  # Of other modules.
+
+    def reads(self, variable: str) -> bool:
+        return variable in self.read or variable.startswith(_NATIVE_PREFIXES.get(self.name, ()))
+
+    def difference(self) -> str:
+        """Why its import would go otherwise now, if it would."""
+        now = os.environ.copy()
+        for variable in sorted(now.keys() | self.environment.keys()):
+            if now.get(variable) != self.environment.get(variable) and self.reads(variable):
+                return self._differs_in(variable)
+        return ""
+
+    def hide(self) -> None:
+        for name in self.modules:
+            sys.modules.pop(name, None)
+        for parent, child, _ in self.attributes:
+            vars(parent).pop(child, None)
+
+    def put_back(self) -> None:
+        sys.modules.update(self.modules)
+        for parent, child, value in self.attributes:
+            vars(parent).setdefault(child, value)
+
+    def show(self) -> None:
+        """As its import would."""
+        self.put_back()
+        os.environ.update(self.written)
+
+    def _differs_in(self, variable: str) -> str:
+        return (
+            f"{self.name} reads {variable} when it is imported, and the worker's differs from the"
+            " launcher's; if all ranks can share one value, export it before `regroup run`"
+        )
+
+
+class Libraries:
+    """In the order of their import. In a worker this is the import hook that reveals them."""
+
+    def __init__(self, shared: list[Library]) -> None:
+        self.cold_reason = ""
+        self.shared = shared  # The template's.
+        self.hidden = list(shared)
+        self._roots = {name.partition(".")[0] for name in sys.modules}
+        self._unfaithful: Callable[[Library, str], None] = lambda library, reason: None
+        for library in shared:
+            # Else `torch._dynamo` would be reached as an attribute, with no import to check.
+            parent_name, _, child = library.name.rpartition(".")
+            parent = sys.modules.get(parent_name)
+            if parent and library.name in library.modules and "__getattr__" in vars(parent):
+                library.attributes.append((parent, child, library.modules[library.name]))
+
+    def shadowed(self, folders: Iterable[str]) -> str:
+        """Why a new interpreter would import another module than the template did, if it would."""
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                names = {entry.partition(".")[0] for entry in os.listdir(folder or ".")}
+                for name in sorted(names & self._roots - {"__main__", "regroup"}):
+                    found = PathFinder.find_spec(name, [folder])
+                    ours = self._origin(name)
+                    if found and found.origin and ours and not os.path.samefile(found.origin, ours):
+                        return f"{found.origin} takes the place of the preloaded module {name}"
+        return ""
+
+    def hide(self, libraries: Iterable[Library] = ()) -> None:
+        """Those that were hidden, and before them these, which were not."""
+        self.hidden = [*libraries, *self.hidden]
+        self._roots |= {name.partition(".")[0] for name in sys.modules}
+        for library in self.hidden:
+            library.hide()
+
+    def watch(self, unfaithful: Callable[[Library, str], None]) -> None:
+        self._unfaithful = unfaithful
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        for library in self.hidden:
+            if name in library.modules:
+                spec = copy.copy(getattr(library.modules[name], "__spec__", None))
+                spec = spec or ModuleSpec(name, None)
+                spec.loader = _Revealer(self, library, spec.loader)
+                return spec
+        return None
+
+    def reveal(self, wanted: Library) -> None:
+        """Also those before it, which it may have built on. The template's built on each other."""
+        if wanted not in self.hidden:
+            return
+        for library in self.hidden[: self.hidden.index(wanted) + 1]:
+            if library in self.shared or wanted not in self.shared:
+                new_folders = (folder for folder in sys.path if folder not in library.path)
+                if reason := library.difference() or self.shadowed(new_folders):
+                    self._unfaithful(library, reason)
+                library.show()
+                self.hidden = [other for other in self.hidden if other is not library]
+
+    def reveal_all(self) -> None:
+        while self.hidden:
+            self.reveal(self.hidden[-1])
+
+    def module(self, name: str) -> ModuleType | None:
+        hidden = (library.modules[name] for library in self.hidden if name in library.modules)
+        return next(hidden, sys.modules.get(name))
+
+    def _origin(self, name: str) -> str | None:
+        spec = getattr(self.module(name), "__spec__", None)
+        return spec.origin if spec and spec.has_location else None
+
+
+class _Revealer:
+    """A loader that swaps the import system's blank module for the real one."""
+
+    def __init__(self, libraries: Libraries, library: Library, real: object) -> None:
+        self._libraries, self._library, self._real = libraries, library, real
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, blank: ModuleType) -> None:
+        name = blank.__name__
+        self._libraries.reveal(self._library)
+        module = self._library.modules[name]
+        if sys.modules.get(name) is blank:
+            sys.modules[name] = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def import_library(name: str, *companions: str) -> Library:
+    known, environment = set(sys.modules), dict(os.environ)
+    with _noting_reads() as read:
+        for module in (name, *companions):
+            importlib.import_module(module)
+    # Our own modules hold no state that a script could tell, and the probe needs them.
+    shared = {*sys.stdlib_module_names, "regroup", "__mp_main__"}
+    modules = {
+        key: module
+        for key, module in sys.modules.items()
+        if key not in known and key.partition(".")[0] not in shared and module is not None
+    }
+    written = {key: value for key, value in os.environ.items() if environment.get(key) != value}
+    return Library(name, modules, environment, read, written, list(sys.path))
+
+
+@contextlib.contextmanager
+def _noting_reads() -> Iterator[set[str]]:
+    read: set[str] = set()
+    environ: Any = type(os.environ)
+    original = environ.__getitem__
+
+    def getitem(self: Any, key: Any) -> Any:
+        # A copy of the whole environment is no sign that any one variable is used.
+        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
+            read.add(os.fsdecode(key))
+        return original(self, key)
+
+    environ.__getitem__ = getitem
+    try:
+        yield read
+    finally:
+        environ.__getitem__ = original

@@ -1,0 +1,100 @@
+"""Standbys import what the running ranks have, and see what they would have seen cold."""
+
+import os
+
+import pytest
+
+LIBRARY = """
+import json, os, pathlib, sys
+seen = {seen}
+print("hello from", __name__, os.environ["RANK"])
+pathlib.Path(os.environ["TEST_FACTS"], f"{{__name__}}-{{os.getpid()}}").touch()
+"""
+
+
+@pytest.fixture
+def install(jobs):
+    folder = jobs.folder / "site-packages"
+    folder.mkdir()
+
+    def install(**libraries):
+        for name, seen in libraries.items():
+            (folder / f"{name}.py").write_text(LIBRARY.format(seen=seen))
+        paths = [str(folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+        return {"PYTHONPATH": os.pathsep.join(paths)}
+
+    return install
+
+
+def imports_of(job, name):
+    return {int(path.name.rpartition("-")[2]) for path in job.facts.glob(f"{name}-*")}
+
+
+def test_a_library_is_imported_ahead_with_its_rank_and_the_scripts_settings(jobs, install):
+    env = install(heavy='[os.environ["RANK"], os.environ.get("MODE"), sys.argv, os.getcwd()]')
+    job = jobs.run(
+        """
+        import torch
+        os.environ["MODE"] = "fast" if (ATTEMPT, RANK) != (1, 2) else "changed"
+        os.chdir(FACTS)
+        early = "heavy" in sys.modules
+        import heavy
+        mark(f"seen{ATTEMPT}-{RANK}", [early, *heavy.seen])
+        mark(f"pid{ATTEMPT}-{RANK}", os.getpid())
+        if ATTEMPT == 0:
+            until("fail")
+            sys.exit(1)
+        """,
+        ranks=3,
+        restarts=1,
+        env=env,
+    )
+    job.wait_for(lambda: len(imports_of(job, "heavy")) == 6, "the standbys' imports")
+    ahead = imports_of(job, "heavy")
+    assert job.out.count("hello from") == 3
+    job.tell("fail")
+    job.ends(0)
+    assert {job.fact(f"pid1-{rank}") for rank in range(3)} < ahead
+    assert [job.fact(f"seen1-{rank}") for rank in range(3)] == [
+        [False, str(rank), mode, ["train.py"], str(job.facts)]
+        for rank, mode in enumerate(["fast", "fast", "changed"])
+    ]
+    assert job.out.count("hello from") == 6 and "its import reads MODE" in job.err
+
+
+def test_what_would_go_otherwise_ahead_of_time_is_left_to_the_restart(jobs, install):
+    cases = {
+        "counts": 'os.environ["TORCHELASTIC_RESTART_COUNT"]',
+        "groups": '__import__("torch").distributed.is_initialized()',
+        "plugs": '__import__("mine").value',
+        "logs": '__import__("logging").root.hasHandlers()',
+    }
+    (jobs.folder / "mine.py").write_text("value = 'old'")
+    job = jobs.run(
+        f"""
+        import importlib, logging, torch.distributed as dist
+        dist.init_process_group("gloo")
+        logging.basicConfig()
+        mark(f"seen{{ATTEMPT}}-{{RANK}}", importlib.import_module({list(cases)}[RANK]).seen)
+        if ATTEMPT == 0:
+            until("fail")
+            sys.exit(1)
+        dist.barrier()
+        """,
+        ranks=4,
+        restarts=1,
+        env=install(**cases),
+    )
+    for name in cases:
+        job.said(f"restarts will import {name}")
+    (jobs.folder / "mine.py").write_text("value = 'edited'")
+    job.tell("fail")
+    assert job.ends(0).report["attempts"] == 2 and job.incident["recovery"] == "warm"
+    assert [job.fact(f"seen1-{rank}") for rank in range(4)] == ["1", True, "edited", True]
+
+
+@pytest.mark.parametrize(("flags", "hooks"), [([], 1), (["--no-learn-imports"], 0)])
+def test_it_can_be_turned_off(jobs, flags, hooks):
+    script = "mark('hooks', [type(hook).__name__ for hook in sys.meta_path])"
+    job = jobs.run(script, ranks=1, restarts=1, flags=flags).ends(0)
+    assert job.fact("hooks").count("Notebook") == hooks
