@@ -30,7 +30,7 @@ def run(mode: str, target: str, arguments: list[str]) -> None:
     main = vars(new)
     main.update({key: value for key, value in vars(old).items() if key.startswith("__")})
     module = mode == "module"
-    sys.argv = ["-m" if module else target, *arguments]
+    sys.argv[:] = ["-m" if module else target, *arguments]
     sys.orig_argv = [sys.executable, "-u", *(["-m"] if module else []), target, *arguments]
     sys.path[:0] = first_path(mode, target)
     sys.path_importer_cache.pop(os.getcwd(), None)
