@@ -1,8 +1,10 @@
-"""Answering `regroup status`."""
+"""Answering `regroup status` and `regroup report`."""
 
 import os
 import time
 from collections.abc import Callable, Sequence
+
+import msgspec
 
 from regroup.agent.switchboard import Switchboard
 from regroup.core import node_state as n
@@ -32,7 +34,9 @@ class Queries:
         self._waiting: list[tuple[Channel, status.Query]] = []
 
     def take(self, channel: Channel, query: status.Query) -> None:
-        if query.ranks:
+        if query.story:
+            self._send_story(channel)
+        elif query.ranks:
             self._waiting.append((channel, query))
             self._post(n.Queried())
         else:
@@ -43,7 +47,16 @@ class Queries:
             channel, query = self._waiting.pop()
             self._answer(channel, status.of_ranks(ranks, query.stacks))
 
-    def _answer(self, channel: Channel, ranks: tuple[status.RankStatus, ...]) -> None:
+    def _send_story(self, channel: Channel) -> None:
+        try:
+            with open(os.memfd_create("regroup-story"), "wb") as file:
+                file.write(msgspec.json.encode(self._story()))
+                file.seek(0)
+                self._answer(channel, (), file.fileno())
+        except OSError:  # No memory or descriptor to spare, which must not end the job.
+            self._answer(channel, ())
+
+    def _answer(self, channel: Channel, ranks: tuple[status.RankStatus, ...], *files: int) -> None:
         spec, story, place = self._spec, self._story(), self._place()
         answer = status.JobStatus(
             story.run_id,
@@ -56,4 +69,4 @@ class Queries:
             ranks,
             place.node_rank if 0 <= place.attempt == story.attempts - 1 else None,
         )
-        self._board.send(channel, answer)
+        self._board.send(channel, answer, files)

@@ -1,6 +1,8 @@
 """The `regroup` command. Each subcommand is imported only when it is asked for."""
 
 import importlib
+import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -9,6 +11,8 @@ from regroup import __version__
 _COMMANDS = {
     "run": "run a job, with torchrun's flags",
     "status": "show what your running jobs are doing",
+    "report": "tell a job's story, as text or as a web page",
+    "drill": "try each kind of fault on your script, and time the recoveries",
 }
 _USAGE = "\n".join(
     [
@@ -39,11 +43,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from regroup.core.spec import Refusal
     from regroup.core.text import one_line, plain
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = importlib.import_module(f"regroup.cli.{command}").main(rest)
+        if sys.stdout:
+            sys.stdout.flush()
     except Refusal as refusal:
         print(f"regroup: {plain(one_line(str(refusal)))}", file=sys.stderr)
         return refusal.status
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # As into `head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
     return status

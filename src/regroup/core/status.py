@@ -14,6 +14,7 @@ from regroup.core.waits import scene_of
 class Query(Record, frozen=True):
     ranks: bool = False
     stacks: bool = False
+    story: bool = False  # It comes as a file beside the answer, since it can outgrow any message.
 
 
 class RankStatus(msgspec.Struct, frozen=True):
@@ -25,6 +26,7 @@ class RankStatus(msgspec.Struct, frozen=True):
     waiting_s: float
     cpu_share: float
     stack: str | None
+    collectives: int = 0
 
 
 class JobStatus(msgspec.Struct, frozen=True):
@@ -58,6 +60,7 @@ def _of_rank(rank: RankEvidence, with_stack: bool) -> RankStatus:
         round(wait.waited_s, 1) if wait else 0.0,
         round((rank.examined or scene).cpu_share, 2),
         (stacks.show(stack_of(rank)) or None) if with_stack and not rank.death else None,
+        rank.testimony.collectives,
     )
 
 

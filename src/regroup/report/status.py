@@ -19,7 +19,7 @@ def jobs_text(jobs: Sequence[JobStatus]) -> str:
         )
         for job in jobs
     ]
-    return _table([head, *rows])
+    return table([head, *rows])
 
 
 def job_text(job: JobStatus) -> str:
@@ -32,7 +32,7 @@ def job_text(job: JobStatus) -> str:
         )
         for rank in job.ranks
     ]
-    parts = [jobs_text([job]), _table([head, *rows]) if rows else "No rank has started yet."]
+    parts = [jobs_text([job]), table([head, *rows]) if rows else "No rank has started yet."]
     alike: dict[str, list[int]] = {}
     for rank in job.ranks:
         if rank.stack:
@@ -41,7 +41,7 @@ def job_text(job: JobStatus) -> str:
     return plain("\n\n".join(parts))
 
 
-def _table(rows: Sequence[Sequence[object]]) -> str:
+def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[plain(one_line(str(cell))) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(

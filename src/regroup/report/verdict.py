@@ -14,7 +14,10 @@ _MAX_OTHERS = 3
 
 def verdict_lines(verdict: p.Verdict, max_restarts: int) -> list[str]:
     """What happened, to whom, and what follows. Lines that begin with a space are quoted text."""
-    incident = verdict.incident
+    return [*incident_lines(verdict.incident), _sequel(verdict, max_restarts)]
+
+
+def incident_lines(incident: Incident) -> list[str]:
     lines = _description(incident)
     if incident.injected:
         lines.append("This fault was injected (--inject).")
@@ -26,7 +29,7 @@ def verdict_lines(verdict: p.Verdict, max_restarts: int) -> list[str]:
     if incident.victims:
         role = "Stopped" if incident.rank is None else "Victims, not at fault"
         lines.append(f"{role}: {name_ranks(incident.victims)}.")
-    return [*lines, _sequel(verdict, max_restarts)]
+    return lines
 
 
 def news_lines(decision: p.Decision) -> list[str]:
@@ -63,10 +66,10 @@ def straggler_line(straggler: Straggler) -> str:
 
 def _description(incident: Incident, occasion: str = "") -> list[str]:
     quoted = quote(incident.traceback or "") if incident.kind != "mismatch" else []
-    headline = _headline(incident, occasion, brief=bool(quoted))
-    lines = [headline + (":" if quoted else "."), *quoted]
+    first = headline(incident, occasion, brief=bool(quoted))
+    lines = [first + (":" if quoted else "."), *quoted]
     if len(quoted) > _SCREEN:
-        lines.append(_headline(incident, occasion, brief=False))
+        lines.append(headline(incident, occasion, brief=False))
     lines += incident.notes
     for party in incident.parties:
         where = f", at {party.where}" if party.where else ""
@@ -91,16 +94,15 @@ def quote(text: str) -> list[str]:
     return [f"    {clip(line, _MAX_WIDTH)}" for line in lines]
 
 
-def _headline(incident: Incident, occasion: str, brief: bool) -> str:
+def headline(incident: Incident, occasion: str = "", brief: bool = False) -> str:
     occasion = occasion or {"hang": "hang", "mismatch": "mismatch"}.get(incident.kind, "")
     if incident.kind == "node-lost":
         whose = f", and with it {name_ranks(incident.ranks)}" if incident.ranks else ""
         return f"{incident.summary}{whose}"
     if incident.rank is None:
         return f"{occasion or 'failure'}, and no rank is blamed: {incident.summary}"
-    who = (
-        f"{occasion and occasion + ': '}rank {incident.rank} ({incident.host}, pid {incident.pid})"
-    )
+    where = ", ".join(filter(None, [incident.host, f"pid {incident.pid}" if incident.pid else ""]))
+    who = f"{occasion and occasion + ': '}rank {incident.rank}{where and f' ({where})'}"
     match incident.kind:
         case "exception":
             return f"{who} raised {'an exception' if brief else incident.summary}"

@@ -1,0 +1,79 @@
+"""`regroup report`."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from regroup.cli import jobs
+from regroup.cli.parser import Parser, count
+from regroup.core.spec import Refusal
+from regroup.core.story import Story
+from regroup.report import console
+from regroup.report.files import replace_file
+from regroup.report.page import page
+from regroup.report.reading import Unreadable, read_report
+from regroup.report.story import incident_text, story_text
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser(
+        prog="regroup report",
+        description="Tell a finished or running job's story: its attempts, incidents and downtime.",
+    )
+    add = parser.add_argument
+    add(
+        "file",
+        metavar="FILE",
+        help="what --report wrote, or a running job's pid or run id; - reads stdin",
+    )
+    add("--html", metavar="OUT", help="also write it as one self-contained web page")
+    add("--attempt", metavar="N", type=count, help="print only this attempt's incident, in full")
+    flags = parser.parse_args(arguments)
+    story, now = _read(flags.file)
+    if flags.attempt is None:
+        text = story_text(story, now)
+    elif found := [each for each in story.incidents if each.attempt == flags.attempt]:
+        text = incident_text(found[0])
+    else:
+        raise Refusal(f"attempt {flags.attempt} has no incident; leave --attempt out to see all", 1)
+    if flags.html is not None:
+        _write(flags.html, page(story, now), flags.file)
+    print(text, flush=True)
+    if flags.html is not None:
+        console.write(2, console.render([f"the page is {flags.html}"]))
+    return 0
+
+
+def _read(name: str) -> tuple[Story, float | None]:
+    """The story, and the time if it comes from the job itself."""
+    try:
+        if name == "-":
+            return read_report(sys.stdin.buffer), None
+        if os.path.isfile(name) or not name or os.sep in name or not (found := jobs.named(name)):
+            with open(name, "rb") as file:
+                return read_report(file), None
+        [address] = found
+        if not (told := jobs.open_story(address)):
+            raise Refusal(f"the job {name} did not tell its story; name its --report file", 1)
+        with told:
+            return read_report(told), time.time()
+    except Unreadable as why:
+        raise Refusal(f"{'the input' if name == '-' else name} {why}", 1) from None
+    except FileNotFoundError:
+        raise Refusal(
+            f"{name!r} is neither a file nor a running job of yours; check it", 1
+        ) from None
+    except OSError as error:
+        raise Refusal(f"cannot read {name}: {error.strerror}; name a report's file", 1) from None
+
+
+def _write(path: str, html: str, source: str) -> None:
+    if os.path.isfile(path) and os.path.isfile(source) and os.path.samefile(path, source):
+        raise Refusal(f"--html {path} is the report itself; name another file")
+    try:
+        replace_file(path, html.encode())
+    except OSError as error:
+        raise Refusal(
+            f"cannot write --html {path}: {error.strerror}; name another file", 1
+        ) from None

@@ -1,0 +1,100 @@
+"""What a story adds up to: where the time went, and who failed how often."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from regroup.core.incident import Incident
+from regroup.core.story import Story
+
+Interval = tuple[float, float]
+Key = TypeVar("Key", bound=Hashable)
+
+_NUMBER = re.compile(r"0x[0-9a-f]+|[0-9]+(?:\.[0-9]+)?")
+
+
+class Times(NamedTuple):
+    """From the first attempt's start to the last one's end. `down` is sorted and disjoint."""
+
+    start: float
+    end: float
+    down: tuple[Interval, ...]
+
+    @property
+    def total_s(self) -> float:
+        return self.end - self.start
+
+    @property
+    def down_s(self) -> float:
+        return sum(end - start for start, end in self.down)
+
+    @property
+    def useful(self) -> float | None:
+        return max(1 - self.down_s / self.total_s, 0.0) if self.total_s else None
+
+    def slice_of(self, moment: float, slices: int) -> int:
+        place = (moment - self.start) / self.total_s if self.total_s else 0.0
+        return int(min(max(place * slices, 0), slices - 1))
+
+
+def times(story: Story, now: float | None = None) -> Times | None:
+    """None without a timeline. An open attempt lasts until `now`, or else the story's last moment.
+
+    Moments may run backwards, since a new leader brings its own clock.
+    """
+    if not story.timeline:
+        return None
+    start = min(span.started_at for span in story.timeline)
+    moments = [max(span.started_at, span.ended_at or 0) for span in story.timeline]
+    if story.outcome == "running":
+        moments += [i.at + (i.downtime_s or 0) for i in story.incidents if i.at is not None]
+        moments.append(now or start)
+    end = max(moments)
+    ends = {s.attempt: end if s.ended_at is None else s.ended_at for s in story.timeline}
+    starts = [*(span.started_at for span in story.timeline[1:]), end]
+    down = [(ends[span.attempt], at) for span, at in zip(story.timeline, starts, strict=True)]
+    for incident in story.incidents:
+        if incident.at is not None and incident.downtime_s is not None:
+            down.append((incident.at, incident.at + incident.downtime_s))
+        elif incident.at is not None:  # The next attempt, if there was one, never came up.
+            down.append((incident.at, ends.get(incident.attempt + 1, end)))
+    return Times(start, end, _union((max(a, start), min(b, end)) for a, b in down))
+
+
+def _union(intervals: Iterable[Interval]) -> tuple[Interval, ...]:
+    merged: list[Interval] = []
+    for start, end in sorted(pair for pair in intervals if pair[0] < pair[1]):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], end))
+        else:
+            merged.append((start, end))
+    return tuple(merged)
+
+
+def down_shares(times: Times, slices: int) -> list[float]:
+    """For each of so many equal slices of the job, the share of it that was downtime."""
+    shares = [0.0] * slices
+    for interval in times.down:
+        start, end = ((moment - times.start) / times.total_s * slices for moment in interval)
+        for index in range(int(start), min(int(end) + 1, slices)):
+            shares[index] += min(end, index + 1) - max(start, index)
+    return [min(share, 1.0) for share in shares]
+
+
+def downtime_s(incidents: Iterable[Incident]) -> float:
+    return sum(incident.downtime_s or 0.0 for incident in incidents)
+
+
+def grouped(
+    incidents: Sequence[Incident], key: Callable[[Incident], Key]
+) -> list[tuple[Key, list[Incident]]]:
+    """The largest group first; among equals, the one that began first."""
+    groups: dict[Key, list[Incident]] = {}
+    for incident in incidents:
+        groups.setdefault(key(incident), []).append(incident)
+    return sorted(groups.items(), key=lambda group: -len(group[1]))
+
+
+def cause_of(incident: Incident) -> tuple[str, str]:
+    """Equal for incidents whose words differ only in their numbers."""
+    return incident.kind, _NUMBER.sub("#", incident.summary[:200])

@@ -1,0 +1,114 @@
+"""A report from a file that may have been cut short, saved again, or never been one."""
+
+import codecs
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import msgspec
+
+from regroup.core.story import FORMAT, Story
+
+MAX_BYTES = 256 << 20
+MAX_ENTRIES = 200_000
+_MAX_COUNT = 2**31
+_MAX_MOMENT = 1e11  # Seconds; the year 5138.
+_ENCODINGS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # It begins as UTF-16's does.
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (b"{\0", "utf-16-le"),
+    (b"\0{", "utf-16-be"),
+)
+_NO_REPORT = "is not a report; give the file that `regroup run --report FILE` writes"
+_CUT_SHORT = "is cut short; copy it again, whole"
+
+
+class Unreadable(Exception):
+    """The text follows the file's name, and ends with the mend."""
+
+
+class _Keys(msgspec.Struct):
+    """What tells a report from other JSON, with the values left unread."""
+
+    format: int
+    run_id: msgspec.Raw = msgspec.Raw()
+    outcome: msgspec.Raw = msgspec.Raw()
+    incidents: msgspec.Raw = msgspec.Raw()
+
+
+def read_report(file: BinaryIO) -> Story:
+    data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise Unreadable(f"is over {MAX_BYTES >> 20} MiB, the most that is read; is it a report?")
+    try:
+        story = _decode(_as_utf8(data))
+    except UnicodeError as error:
+        if "truncated" in str(error) or "end of data" in str(error):
+            raise Unreadable(_CUT_SHORT) from None
+        raise Unreadable("is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    except RecursionError:
+        raise Unreadable(_damaged("its values are nested too deeply")) from None
+    if max(len(story.incidents), len(story.timeline), len(story.stragglers)) > MAX_ENTRIES:
+        raise Unreadable(f"has over {MAX_ENTRIES:,} incidents or attempts, the most that is read")
+    for name, value, most in _numbers(story):
+        if value is not None and not 0 <= value <= most:
+            raise Unreadable(_damaged(f"{name} is {'negative' if value < 0 else 'too large'}"))
+    return story
+
+
+def _as_utf8(data: bytes) -> bytes:
+    for mark, encoding in _ENCODINGS:
+        if data.startswith(mark):
+            data = data.decode(encoding).encode()
+            break
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _decode(data: bytes) -> Story:
+    if not data or data.isspace():
+        raise Unreadable("is empty; give the file that `regroup run --report FILE` writes")
+    if not data.lstrip().startswith(b"{"):
+        raise Unreadable(_NO_REPORT)
+    try:
+        keys = msgspec.json.decode(data, type=_Keys)
+    except msgspec.ValidationError:
+        raise Unreadable(_NO_REPORT) from None
+    except msgspec.DecodeError as error:
+        if "truncated" in str(error) or not data.rstrip().endswith(b"}"):
+            raise Unreadable(_CUT_SHORT) from None
+        raise Unreadable(_damaged(str(error)) if b'"run_id"' in data else _NO_REPORT) from None
+    if keys.format > FORMAT:
+        raise Unreadable(
+            f"has format {keys.format}, and this regroup reads format {FORMAT}; upgrade regroup"
+        )
+    if keys.format < 1 or not (keys.run_id and keys.outcome and keys.incidents):
+        raise Unreadable(_NO_REPORT)
+    try:
+        return msgspec.json.decode(data, type=Story)
+    except msgspec.DecodeError as error:
+        raise Unreadable(_damaged(str(error))) from None
+
+
+def _damaged(why: str) -> str:
+    return f"is damaged ({why}); use the file as regroup wrote it"
+
+
+def _numbers(story: Story) -> Iterator[tuple[str, float | None, float]]:
+    yield "`attempts`", story.attempts, _MAX_COUNT
+    lists = (
+        ("incidents", story.incidents, ("attempt", "rank", "pid"), ("at", "downtime_s")),
+        (
+            "timeline",
+            story.timeline,
+            ("attempt", "world_size", "nodes"),
+            ("started_at", "ended_at"),
+        ),
+        ("stragglers", story.stragglers, ("attempt", "rank", "share"), ("lost_s", "over_s")),
+    )
+    for name, entries, counts, moments in lists:
+        for keys, most in ((counts, _MAX_COUNT), (moments, _MAX_MOMENT)):
+            for key in keys:
+                values = [value for each in entries if (value := getattr(each, key)) is not None]
+                for extreme in (min, max):
+                    yield f"a `{key}` in `{name}`", extreme(values, default=None), most
