@@ -24,6 +24,11 @@ class Batches:
                 "Batches takes a DataLoader that batches an indexed dataset; for any other, give"
                 " State a StatefulDataLoader from torchdata"
             )
+        if hasattr(loader, "base_dataloader"):
+            raise TypeError(
+                "Batches cannot find its place in a loader that Accelerate has prepared; leave the"
+                " loader out of `prepare`, and give it a DistributedSampler"
+            )
         self.epoch = 0
         self._taken = 0  # In this epoch.
         self._samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +56,7 @@ class State:
         default, what costs under 2% of the time. With `directory`, the last `keep` checkpoints are
         kept there, written every `save_every` steps or by default as time goes by, and at the end.
         """
-        counts = {"every": every, "save_every": save_every, "keep": keep, "stop": stop}
-        for name, count in counts.items():
-            least = int(name != "stop")
-            optional = count is None and name.endswith("every")
-            if not optional and not (hasattr(count, "__index__") and count >= least):  # type: ignore[operator]
-                raise ValueError(f"{name} must be a whole number, {least} or more, not {count!r}")
+        check_counts(every=every, save_every=save_every, keep=keep, stop=stop)
         folder = None if directory is None else Path(directory).absolute()
         return self._run(int(stop), every, folder, save_every, keep)
 
@@ -72,7 +67,7 @@ class State:
         directory: Path | None,
         save_every: int | None,
         keep: int,
-    ) -> Iterator[int]:
+    ) -> Generator[int, bool | None, None]:
         fresh = self._attempt != identity.attempt()
         if fresh:
             parts, supervisor = self._parts, probe.current()
@@ -86,7 +81,8 @@ class State:
                 sink.begin(self._step, in_memory is not None)
             del in_memory
             while self._step < stop:
-                yield self._step
+                if (yield self._step):  # Sent by a callback, which learns of the end only then.
+                    stop = self._step + 1
                 self._step += 1
                 sink.step_done(self._step, last=self._step == stop)
         finally:
@@ -111,6 +107,14 @@ class State:
                 f" other state is rank 0's. Per-rank state that could not be kept: {names}"
             )
         return snapshot.step
+
+
+def check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        least = int(name != "stop")
+        optional = count is None and name.endswith("every")
+        if not optional and not (hasattr(count, "__index__") and count >= least):
+            raise ValueError(f"{name} must be a whole number, {least} or more, not {count!r}")
 
 
 def _place() -> tuple[int, int]:

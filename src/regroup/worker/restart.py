@@ -17,7 +17,7 @@ from regroup.comm import block, flag, groups, nccl, slate, stores
 from regroup.comm.waiting import to_seconds
 from regroup.core import messages as m
 from regroup.core.errors import Aborted
-from regroup.worker import errors, probe, streams
+from regroup.worker import errors, probe, singletons, streams
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -66,6 +66,7 @@ def restartable(function: Any = None, /, *, abort_timeout: float = 5.0) -> Any:
                     "a restart ends every process group, so call init_process_group inside the"
                     " restartable function, not before it"
                 )
+            singletons.forget_ended_group()
             supervisor = probe.current()
             flag.renew()
             stack.enter_context(nccl.abortable(None, None, supervised=supervisor is not None))
@@ -116,6 +117,7 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
 
 
 def _park(supervisor: probe.Probe, retired: list[Any]) -> m.Start:
+    singletons.forget_attempt()
     slate.wipe(retired)
     slate.check_device()
     start = supervisor.park()
