@@ -8,12 +8,15 @@ from regroup.core.text import MAX_SUMMARY, MAX_TRACEBACK, clip, counted, name_ra
 from regroup.report import words
 from regroup.report.markup import Markup, tag
 
-MAX_LISTED = 10_000
+MAX_LISTED = 20_000
+MAX_FOLDS = 1_000
 MAX_DETAIL = 3_000_000  # Characters, in all of the list's folds together.
 _OPEN = 25
 _BUNDLE = 200
 _MAX_CAUSES = 8
 _MAX_ITEMS = 20
+_SUMMARY = 160
+_IN_FULL = "In full: regroup report FILE --attempt"
 _HEAD = ("Attempt", "At (UTC)", "Kind", "Culprit", "Summary", "Recovery", "Downtime")
 
 
@@ -31,32 +34,52 @@ def causes(incidents: Sequence[Incident]) -> Markup:
 
 
 def listing(incidents: Sequence[Incident]) -> Markup:
-    """A browser lays out nothing that is folded away, so a long list goes into bundles."""
-    first, folds = max(len(incidents) - MAX_LISTED, 0), _Folds()
-    newest_first = range(len(incidents) - 1, first - 1, -1)
-    rows = [_row(incidents[index], index, folds, len(incidents) == 1) for index in newest_first]
-    parts = [tag("div.row.head", *(tag("span", word) for word in _HEAD))]
-    shown = len(rows) if len(rows) <= _OPEN else _OPEN // 2
-    parts += rows[:shown]
+    """A long list goes into bundles, since a browser lays out nothing that is folded away.
+
+    It still has to build each fold, so the oldest bundles are lines of text.
+    """
+    count, folds = len(incidents), _Folds()
+
+    def rows(start: int, stop: int) -> list[Markup]:
+        return [_row(incidents[i], i, folds, count == 1) for i in reversed(range(start, stop))]
+
+    bundled = 0 if count <= _OPEN else count - _OPEN // 2
+    parts = [tag("div.row.head", *(tag("span", word) for word in _HEAD)), *rows(bundled, count)]
+    starts = range(0, bundled, _BUNDLE)[-MAX_LISTED // _BUNDLE :]
     bundles = []
-    for start in range(shown, len(rows), _BUNDLE):
-        held = [incidents[index] for index in newest_first[start : start + _BUNDLE]]
-        title = tag("summary", f"{held[-1].attempt} to {held[0].attempt}")
-        bundles.append(tag("details", title, *rows[start : start + _BUNDLE]))
+    for start in reversed(starts):
+        stop = min(start + _BUNDLE, bundled)
+        held = incidents[start:stop]
+        inside = rows(start, stop) if count - stop < MAX_FOLDS else _lines(held)
+        title = tag("summary", f"{held[0].attempt} to {held[-1].attempt}")
+        bundles.append(tag("details", title, *inside))
     if bundles:
         parts += [tag("p.note", "Earlier attempts:"), tag("div.bundles", *bundles)]
-    if first:
-        parts.append(tag("p.note", f"The first {first:,} are counted above, but not listed."))
+    if starts and starts[0]:
+        parts.append(tag("p.note", f"The first {starts[0]:,} are counted above, but not listed."))
     return tag("div.incidents", *parts)
 
 
+def _lines(incidents: Sequence[Incident]) -> list[Markup]:
+    lines = (
+        f"{i.attempt:<6} {words.moment(i.at)}  {i.kind:<9}  {_culprit(i):<18}  {i.recovery:<10}"
+        f" {words.duration(i.downtime_s):>8}  {one_line(i.summary[:_SUMMARY])}"
+        for i in reversed(incidents)
+    )
+    return [tag("p.note", f"{_IN_FULL} N"), tag("pre.lines", "\n".join(lines))]
+
+
+def _culprit(incident: Incident) -> str:
+    names = [f"rank {incident.rank}" * (incident.rank is not None), incident.host or ""]
+    return one_line(", ".join(filter(None, names))[:_SUMMARY]) or "none"
+
+
 def _row(incident: Incident, index: int, folds: "_Folds", opened: bool) -> Markup:
-    culprit = [f"rank {incident.rank}" * (incident.rank is not None), incident.host or ""]
     cells = (
         tag("span", str(incident.attempt)),
         tag("span", words.moment(incident.at)),
         _kind(incident),
-        tag("span", clip(", ".join(filter(None, culprit)), 100) or "none"),
+        tag("span", _culprit(incident)),
         _summary(incident),
         tag("span", incident.recovery),
         tag("span", words.duration(incident.downtime_s)),
@@ -70,7 +93,7 @@ def _kind(incident: Incident) -> Markup:
 
 
 def _summary(incident: Incident) -> Markup:
-    return tag("span.words", one_line(incident.summary[:160]))
+    return tag("span.words", one_line(incident.summary[:_SUMMARY]))
 
 
 class _Folds:
@@ -81,14 +104,16 @@ class _Folds:
         self._stacks: dict[str, tuple[str, int]] = {}
 
     def fold(self, incident: Incident, anchor: str = "") -> Markup:
-        parts = [tag("p", f"In full: regroup report FILE --attempt {incident.attempt}")]
+        parts = [tag("p", f"{_IN_FULL} {incident.attempt}")]
         if self._room > 0:
             parts = list(self._details(incident, anchor))
             self._room -= sum(map(len, parts))
         return tag("div.fold", *parts, **({"id": anchor} if anchor else {}))
 
     def _details(self, incident: Incident, anchor: str) -> Iterator[Markup]:
-        yield tag("p.words", clip(incident.summary, 2 * MAX_SUMMARY))
+        summary = clip(incident.summary, 2 * MAX_SUMMARY)
+        if incident.traceback in self._stacks or summary not in (incident.traceback or ""):
+            yield tag("p.words", summary)
         if incident.traceback in self._stacks:
             place, attempt = self._stacks[incident.traceback]
             yield tag("p", tag("a", f"The same stack as in attempt {attempt}", href=f"#{place}"))

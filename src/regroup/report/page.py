@@ -76,7 +76,11 @@ def _figures(story: Story, times: figures.Times | None) -> Iterator[Markup]:
         ("Useful time", *useful),
         ("Downtime", words.downtime(story, times), words.recoveries(incidents)),
         ("Incidents", f"{len(incidents):,}", f"{injected:,} injected" * bool(injected)),
-        ("Attempts", f"{story.attempts:,}", ", ".join(f"{len(g):,} {rung}" for rung, g in rungs)),
+        (
+            "Attempts",
+            f"{story.attempts:,}",
+            ", ".join(f"{len(g):,}\xa0{rung}" for rung, g in rungs),
+        ),
     ):
         yield tag("section", tag("h2", name), tag("strong", value), tag("p.note", remark))
 

@@ -58,8 +58,9 @@ def _overview(story: Story, now: float | None) -> list[str]:
     elif times.useful is not None:
         lines.append(
             f"Useful: {words.percent(times.useful)} of {words.duration(times.total_s)}, which is"
-            " all but the downtime; start-up and steps done twice count too."
+            " all but the downtime."
         )
+        lines.append(words.COUNTED * bool(story.incidents))
     if story.outcome == "running" and now is None:
         lines.append(words.NOT_LIVE)
     if story.ignored_records:

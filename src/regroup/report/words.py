@@ -9,10 +9,10 @@ from regroup.core.incident import Incident
 from regroup.core.story import Story
 from regroup.core.text import counted
 
+COUNTED = "Start-up, the wait before a hang is declared, and steps done twice count as useful."
 USEFUL = (
     "Useful time is all that was not downtime, which runs from when regroup learns of a fault until"
-    " every rank has its process group again. Start-up, the wait before a hang is declared, and"
-    " steps that are done twice count as useful."
+    f" every rank has its process group again. {COUNTED}"
 )
 NO_TIMELINE = "This report has no timeline, so the share of useful time is not known."
 NOT_LIVE = (
