@@ -10,6 +10,7 @@ try:
     from lightning.pytorch import Callback, Trainer, callbacks, strategies
     from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
     from lightning.pytorch.loops.loop import _Loop
+    from lightning.pytorch.strategies.single_xla import SingleDeviceXLAStrategy
 except ModuleNotFoundError as error:
     if (error.name or "").partition(".")[0] != "lightning":
         raise
@@ -19,7 +20,7 @@ from regroup.integrations import cursor
 from regroup.integrations.run import Options, Run, refuse
 
 _STRATEGIES = (strategies.SingleDeviceStrategy, strategies.DDPStrategy)
-_OTHER_STRATEGIES = (strategies.DeepSpeedStrategy, strategies.SingleDeviceXLAStrategy)
+_OTHER_STRATEGIES = (strategies.DeepSpeedStrategy, SingleDeviceXLAStrategy)
 # They change the model or the optimizer as the run goes on, in ways that only they can redo.
 _RESHAPERS = (
     callbacks.BaseFinetuning,
@@ -76,9 +77,9 @@ class RegroupCallback(Options, Callback):
 
 
 def _obstacle(trainer: Any, module: Any) -> str | None:
-    if not isinstance(trainer, Trainer):
+    if Trainer not in type(trainer).__mro__:
         return "the Trainer of pytorch_lightning, rather than of lightning.pytorch"
-    strategy, every = trainer.strategy, vars(trainer)["callbacks"]
+    strategy, every = trainer.strategy, trainer.callbacks
     if not isinstance(strategy, _STRATEGIES) or isinstance(strategy, _OTHER_STRATEGIES):
         return type(strategy).__name__
     for each in every:

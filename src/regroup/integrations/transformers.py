@@ -6,7 +6,7 @@ from typing import Any
 from regroup.core.text import install_extra
 
 try:
-    import accelerate.data_loader
+    import accelerate.data_loader  # type: ignore[import-untyped]
     from transformers import Trainer, TrainerCallback
     from transformers.trainer_callback import ExportableState
 except ModuleNotFoundError as error:

@@ -1,0 +1,43 @@
+"""An Accelerate loop that restarts inside its process, and loses no work.
+
+    regroup run --nproc-per-node 2 --max-restarts 9 --inject kill:every=30 \
+        examples/train_accelerate.py
+
+Its last line is a sum of the weights, which is the same however many faults it met.
+"""
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import set_seed
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+import regroup
+
+ACCUMULATE = 2
+
+
+@regroup.restartable
+def main() -> None:
+    on_cpu = not torch.cuda.is_available()  # Without it, each CPU rank would train alone.
+    accelerator = Accelerator(cpu=on_cpu, gradient_accumulation_steps=ACCUMULATE)
+    set_seed(0)
+    data = torch.randn(4096, 32)
+    model = nn.Sequential(nn.Linear(32, 16), nn.Dropout(0.1), nn.Linear(16, 32))
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+
+    sampler = DistributedSampler(data, accelerator.num_processes, accelerator.process_index)
+    batches = regroup.Batches(DataLoader(data, 16, sampler=sampler))  # In place of `prepare`.
+    state = regroup.State(model=model, optimizer=optimizer, batches=batches)
+    for _ in state.steps(1000):
+        for _ in range(ACCUMULATE):
+            with accelerator.accumulate(model):
+                batch = next(batches).to(accelerator.device)
+                accelerator.backward(nn.functional.mse_loss(model(batch), batch))
+                optimizer.step()
+                optimizer.zero_grad()
+    accelerator.print("weights", sum(weight.sum().item() for weight in model.parameters()))
+
+
+if __name__ == "__main__":
+    main()
