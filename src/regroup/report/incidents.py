@@ -9,7 +9,7 @@ from regroup.report import words
 from regroup.report.markup import Markup, tag
 
 MAX_LISTED = 20_000
-MAX_FOLDS = 1_000
+MAX_FOLDS = 400
 MAX_DETAIL = 3_000_000  # Characters, in all of the list's folds together.
 _OPEN = 25
 _BUNDLE = 200

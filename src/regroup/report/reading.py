@@ -72,12 +72,12 @@ def _decode(data: bytes) -> Story:
         raise Unreadable(_NO_REPORT)
     try:
         keys = msgspec.json.decode(data, type=_Keys)
-    except msgspec.ValidationError:
-        raise Unreadable(_NO_REPORT) from None
     except msgspec.DecodeError as error:
-        if "truncated" in str(error) or not data.rstrip().endswith(b"}"):
+        malformed = not isinstance(error, msgspec.ValidationError)
+        if malformed and ("truncated" in str(error) or not data.rstrip().endswith(b"}")):
             raise Unreadable(_CUT_SHORT) from None
-        raise Unreadable(_damaged(str(error)) if b'"run_id"' in data else _NO_REPORT) from None
+        ours = all(key in data for key in (b'"format"', b'"run_id"'))
+        raise Unreadable(_damaged(str(error)) if ours else _NO_REPORT) from None
     if keys.format > FORMAT:
         raise Unreadable(
             f"has format {keys.format}, and this regroup reads format {FORMAT}; upgrade regroup"
