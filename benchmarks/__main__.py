@@ -15,6 +15,7 @@ from benchmarks import (
     in_process,
     launcher,
     nodes,
+    report,
     snapshots,
     wait_loops,
 )
@@ -38,6 +39,7 @@ BENCHMARKS: dict[str, Callable[..., Table | Listing]] = {
     "restarts": in_process.restarts,
     "snapshot": snapshots.snapshot,
     "goodput": goodput.goodput,
+    "report": report.report,
     "nodes": nodes.nodes,
     "engine-load": engine_load.engine_load,
     "chaos": chaos.chaos,
