@@ -1,8 +1,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+SEED ?= 0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,3 +26,7 @@ lint: .venv/ready
 bench: .venv/ready
 	-$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks $(ONLY)
+
+soak: .venv/ready
+	$(BIN)/python -m benchmarks soak-in-place soak-warm --faults 800 --seed $(SEED)
+	$(BIN)/python -m benchmarks soak-nodes --faults 400 --seed $(SEED)

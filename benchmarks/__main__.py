@@ -43,8 +43,12 @@ BENCHMARKS: dict[str, Callable[..., Table | Listing]] = {
     "nodes": nodes.nodes,
     "engine-load": engine_load.engine_load,
     "chaos": chaos.chaos,
+    "soak-in-place": chaos.soak_in_place,
+    "soak-warm": chaos.soak_warm,
+    "soak-nodes": chaos.soak_nodes,
 }
-ONLY_BY_NAME = ("healthy", "chaos")  # One takes a quarter of an hour, and the other needs root.
+FAULT_RUNS = ("chaos", "soak-in-place", "soak-warm", "soak-nodes")
+ONLY_BY_NAME = ("healthy", *FAULT_RUNS)  # They are long, and those on nodes need root.
 
 
 def main() -> int:
@@ -79,7 +83,7 @@ def main() -> int:
     if min(args.sizes) < 2:
         parser.error("--sizes must be at least 2")
     options = {
-        "chaos": {"faults": args.faults, "seed": args.seed},
+        **{name: {"faults": args.faults, "seed": args.seed} for name in FAULT_RUNS},
         "engine-load": {"sizes": sorted(set(args.sizes))},
     }
 

@@ -1,16 +1,17 @@
-"""Random faults to ranks, nodes, the network and etcd, in one job on network namespaces."""
+"""Random faults to ranks, regroup's own processes, nodes, the network and etcd. Each is one run."""
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import servers
-from benchmarks.chaos_faults import NODE_TIMEOUT_S, RANK_FAULTS, cluster_faults
+from benchmarks.chaos_faults import HARD_FAULTS, NODE_TIMEOUT_S, RANK_FAULTS, Fault, cluster_faults
 from benchmarks.chaos_rig import Host, Rig
 from benchmarks.chaos_soak import soak
-from benchmarks.harness import Listing, met
+from benchmarks.harness import BenchmarkError, Listing, met
 
 NODES = 3
 SPARES = 1
@@ -18,24 +19,59 @@ RANKS = 2  # On each node.
 MEMBERS = 3
 HANG_TIMEOUT_S = 3
 LAN = {"GLOO_SOCKET_IFNAME": "lan"}
+ONE_NODE_RANKS = 3
+_SOAK_FAULTS = (*RANK_FAULTS[:2], RANK_FAULTS[2]._replace(weight=1), *HARD_FAULTS)
 
 
 def chaos(_runs: int, faults: int, seed: int) -> Listing:
-    """It is one run, whose logs are kept if a check fails."""
-    title = f"chaos: {NODES} nodes of {RANKS} ranks and a spare, on an etcd of {MEMBERS} members"
+    return _on_nodes("chaos", RANK_FAULTS, 1, faults, seed)
+
+
+def soak_nodes(_runs: int, faults: int, seed: int) -> Listing:
+    return _on_nodes("soak-nodes", _SOAK_FAULTS, 0.2, faults, seed)
+
+
+def soak_in_place(_runs: int, faults: int, seed: int) -> Listing:
+    return _on_one_node("soak-in-place: one node, with `restartable`", Host(), faults, seed)
+
+
+def soak_warm(_runs: int, faults: int, seed: int) -> Listing:
+    plain = Host(environment={"CHAOS_PLAIN": "1"})
+    return _on_one_node("soak-warm: one node, with a plain script", plain, faults, seed)
+
+
+def _on_one_node(title: str, host: Host, faults: int, seed: int) -> Listing:
+    folder = Path(tempfile.mkdtemp(prefix="bench-"))
+    with closing(Rig(folder, [host], ONE_NODE_RANKS, ONE_NODE_RANKS, _flags(faults))) as rig:
+        rig.launch(0)
+        return _kept_if_failed(soak(title, rig, _SOAK_FAULTS, faults, seed, overload=True), folder)
+
+
+def _on_nodes(name: str, kinds: Sequence[Fault], share: float, faults: int, seed: int) -> Listing:
+    """`share` scales how often nodes, the network and etcd fail, which takes seconds each time."""
+    title = f"{name}: {NODES} nodes of {RANKS} ranks and a spare, on an etcd of {MEMBERS} members"
     with servers.network(NODES + SPARES) as network:
         folder = Path(tempfile.mkdtemp(prefix="bench-"))
         with servers.etcd(folder, MEMBERS, network) as etcd:
-            flags = [f"--nnodes={NODES}", f"--max-restarts={2 * faults + 10}", "--rdzv-id=chaos"]
-            flags += ["--rdzv-backend=etcd", f"--rdzv-endpoint={etcd.endpoints}"]
-            flags += [f"--node-timeout={NODE_TIMEOUT_S}", f"--hang-timeout={HANG_TIMEOUT_S}"]
+            flags = [*_flags(faults), f"--nnodes={NODES}", f"--node-timeout={NODE_TIMEOUT_S}"]
+            flags += ["--rdzv-backend=etcd", f"--rdzv-endpoint={etcd.endpoints}", "--rdzv-id=chaos"]
             hosts = [Host(network.enter(host), LAN) for host in range(NODES + SPARES)]
-            kinds = RANK_FAULTS + cluster_faults(network, etcd, folder / "etcd.log")
+            more = cluster_faults(network, etcd, folder / "etcd.log")
+            kinds = [*kinds, *(fault._replace(weight=fault.weight * share) for fault in more)]
             with closing(Rig(folder, hosts, RANKS, NODES * RANKS, flags)) as rig:
                 for host in range(len(hosts)):
                     rig.launch(host)
                 listing = soak(title, rig, kinds, faults, seed)
+    return _kept_if_failed(listing, folder)
+
+
+def _flags(faults: int) -> list[str]:
+    return [f"--max-restarts={3 * faults + 10}", f"--hang-timeout={HANG_TIMEOUT_S}"]
+
+
+def _kept_if_failed(listing: Listing, folder: Path) -> Listing:
     if any(row[-1] == met(False) for row in listing.rows):
-        return replace(listing, notes=[*listing.notes, f"The logs are kept in {folder}."])
+        notes = [*listing.notes, f"The logs are kept in {folder}."]
+        raise BenchmarkError(f"a check failed\n\n{replace(listing, notes=notes).markdown()}")
     shutil.rmtree(folder)
     return listing

@@ -4,8 +4,11 @@ import json
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
+
+import psutil
 
 from benchmarks.chaos_faults import Blow
 from benchmarks.chaos_rig import WORKLOAD, Rig, Step
@@ -13,6 +16,11 @@ from benchmarks.harness import REGROUP, Launcher, running
 
 UNBROKEN_STEP_S = 0.2  # At the very most.
 REAPING_S = 2
+SETTLED_S = 1
+MEMORY_NOISE = 2 << 20
+REPORTED_BYTES = 6000  # An incident stays for the report: as a record, and while it is written.
+SEAT_DESCRIPTORS = 30  # A spare that has since been seated holds ranks, slots and connections.
+KILLED = "killed by SIGKILL"
 
 
 class Strike(NamedTuple):
@@ -56,6 +64,8 @@ def wrong_verdicts(strikes: Sequence[Strike], incidents: Sequence[dict[str, Any]
     wrong = []
     for strike in (strike for strike in strikes if strike.blow.kind):
         incident, blow = by_attempt.get(strike.attempt), strike.blow
+        if incident and blow.again and incident["summary"] == KILLED:
+            continue
         if not incident or (incident["kind"], tuple(incident["ranks"])) != (blow.kind, blow.ranks):
             found = _words(incident) if incident else "no incident"
             wrong.append(f"attempt {strike.attempt}: {strike.name} {list(blow.ranks)}: {found}")
@@ -64,6 +74,8 @@ def wrong_verdicts(strikes: Sequence[Strike], incidents: Sequence[dict[str, Any]
 
 def unprovoked(strikes: Sequence[Strike], incidents: Sequence[dict[str, Any]]) -> list[str]:
     struck = {strike.attempt for strike in strikes if strike.blow.kind}
+    again = {strike.attempt + 1 for strike in strikes if strike.blow.again}
+    struck |= {i["attempt"] for i in incidents if i["attempt"] in again and i["summary"] == KILLED}
     found = []
     for incident in (incident for incident in incidents if incident["attempt"] not in struck):
         before = [strike.name for strike in strikes if strike.attempt <= incident["attempt"]]
@@ -88,6 +100,33 @@ def leftovers(rig: Rig) -> list[str]:
     while (left := rig.processes()) and time.monotonic() < deadline:
         time.sleep(0.05)
     return [f"process {each.pid} of {each.info['environ']['CHAOS_NODE']}" for each in left]
+
+
+class Size(NamedTuple):
+    attempt: int
+    rss: int
+    descriptors: int
+
+
+def sizes(rig: Rig) -> dict[str, Size]:
+    """Of each living agent, once its standbys are forked and no checkpoint is being written."""
+    rig.pause(SETTLED_S)
+    found = {}
+    for name in rig.hosts:
+        with suppress(psutil.NoSuchProcess):
+            agent = rig.nodes[name].process
+            found[name] = Size(rig.attempt, agent.memory_info().rss, agent.num_fds())
+    return found
+
+
+def growth(early: dict[str, Size], late: dict[str, Size]) -> list[str]:
+    found = []
+    for name in early.keys() & late.keys():
+        old, new = early[name], late[name]
+        allowed = MEMORY_NOISE + REPORTED_BYTES * (new.attempt - old.attempt)
+        if new.rss > old.rss + allowed or new.descriptors > old.descriptors + SEAT_DESCRIPTORS:
+            found.append(f"{name} went from {old} to {new}")
+    return found
 
 
 def other_weights(rig: Rig, steps: int) -> list[str]:

@@ -11,6 +11,7 @@ import psutil
 
 from benchmarks.chaos_rig import Rig
 
+RECOVERY_S = 0.15
 NODE_TIMEOUT_S = 3
 OUTAGE_S = (NODE_TIMEOUT_S + 1, 2.5 * NODE_TIMEOUT_S)  # A node gives up after three timeouts.
 
@@ -19,6 +20,7 @@ class Blow(NamedTuple):
     kind: str | None  # Of the incident that should follow, if one should.
     ranks: tuple[int, ...] = ()
     frozen: bool = False
+    again: bool = False  # Some rank was killed as well, in this attempt or at the next one's start.
 
 
 class Fault(NamedTuple):
@@ -49,6 +51,60 @@ RANK_FAULTS = (
     Fault("A rank is killed", 39, kill_rank),
     Fault("A rank raises", 41, raise_in_rank),
     Fault("A rank freezes", 4, freeze_rank),
+)
+
+
+def kill_two(rig: Rig, chance: random.Random) -> Blow:
+    first, second = chance.sample(range(rig.size), 2)
+    _signal([*_of_rank(rig, first), *_of_rank(rig, second)], signal.SIGKILL)
+    return Blow("signal", (first,), again=True)
+
+
+def kill_in_recovery(rig: Rig, chance: random.Random) -> Blow:
+    """The second falls in the abort, the start-up or the restore."""
+    blow = chance.choice([kill_rank, raise_in_rank])(rig, chance)
+    rig.pause(chance.uniform(0, RECOVERY_S))
+    workers = [each for keeper in _named(rig, "keeper") for each in _children(keeper)]
+    ranks = [each for each in workers if each not in _named(rig, "standby")]
+    _signal(chance.sample(ranks, min(len(ranks), 1)), signal.SIGKILL)
+    rig.pause(RECOVERY_S)
+    return blow._replace(again=True)
+
+
+def kill_keeper(rig: Rig, chance: random.Random) -> Blow:
+    rank = chance.randrange(rig.size)
+    _signal([worker.parent() for worker in _of_rank(rig, rank)], signal.SIGKILL)
+    return Blow("signal", (rank,))
+
+
+def kill_store(rig: Rig, chance: random.Random) -> Blow:
+    stores = [each for each in _named(rig, "store") if _serves_ranks(each)]
+    _signal(stores, signal.SIGKILL)
+    return Blow("signal" if stores else None)
+
+
+def kill_helper(name: str) -> Callable[[Rig, random.Random], Blow]:
+    """One of regroup's processes whose death should cost nothing."""
+
+    def strike(rig: Rig, chance: random.Random) -> Blow:
+        found = _named(rig, name)
+        chosen = chance.sample(found, min(len(found), 1))
+        _signal(chosen, signal.SIGKILL)
+        if name == "template":  # Or ranks would wait for its import beyond the short hang timeout.
+            rig.wait(lambda: len({*_named(rig, name)} - {*chosen}) >= len(found), "a new template")
+        return Blow(None)
+
+    return strike
+
+
+HARD_FAULTS = (
+    Fault("Two ranks are killed at once", 8, kill_two),
+    Fault("A rank is killed during a recovery", 25, kill_in_recovery),
+    Fault("A keeper is killed", 6, kill_keeper),
+    Fault("The attempt's store is killed", 4, kill_store),
+    Fault("A standby is killed", 2, kill_helper("standby")),
+    Fault("A writer is killed", 3, kill_helper("writer")),
+    Fault("A template is killed", 0.4, kill_helper("template")),
 )
 
 
@@ -91,6 +147,7 @@ def cluster_faults(network: Any, etcd: Any, etcd_log: Path) -> tuple[Fault, ...]
         Fault("A node freezes, and thaws", 4, freeze_node),
         Fault("A node is cut off, and mended", 4, split),
         Fault("A member of etcd is killed, and started again", 4, kill_member),
+        Fault("A link is killed", 4, kill_helper("link")),
     )
 
 
@@ -100,8 +157,34 @@ def _seated_node(rig: Rig, chance: random.Random) -> tuple[str, tuple[int, ...]]
 
 
 def _signal_rank(rig: Rig, rank: int, signum: int) -> None:
+    _signal(_of_rank(rig, rank), signum)
+
+
+def _of_rank(rig: Rig, rank: int) -> list[psutil.Process]:
     step = rig.newest[rank]
-    _signal([each for each in rig.nodes[step.node].processes() if each.pid == step.pid], signum)
+    return [each for each in rig.nodes[step.node].processes() if each.pid == step.pid]
+
+
+def _named(rig: Rig, name: str) -> list[psutil.Process]:
+    """Among the descendants of our own launchers."""
+    found = []
+    for process in (each for node in rig.hosts for each in rig.nodes[node].processes()):
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if process.name() == name else []
+    return found
+
+
+def _children(process: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        return process.children()
+    return []
+
+
+def _serves_ranks(store: psutil.Process) -> bool:
+    """A store that waits for its attempt has only both ends of its own connection."""
+    with suppress(psutil.NoSuchProcess):
+        return sum(each.status == "ESTABLISHED" for each in store.net_connections("tcp")) > 2
+    return False
 
 
 def _signal(processes: Iterable[psutil.Process], signum: int) -> None:

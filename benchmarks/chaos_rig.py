@@ -12,8 +12,8 @@ import psutil
 
 from benchmarks.harness import REGROUP, STOP_GRACE_S, Job, start
 
-WORKLOAD = "chaos_ddp.py"
-PAUSE_S = 0.02  # Between steps, to leave some of the cores to the launchers.
+WORKLOAD = "chaos_gpt.py"
+PAUSE_S = 0.005  # Between steps, to leave some of the cores to the launchers.
 PATIENCE_S = 90  # A job that neither trains nor ends for this long hangs.
 LAST_STEPS = 50  # Enough for every rank to learn where to stop before it is there.
 

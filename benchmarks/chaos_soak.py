@@ -1,29 +1,45 @@
 """Strike a job with random faults, one after another, and tabulate what came of it."""
 
+import os
 import random
+import subprocess
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from benchmarks import chaos_checks as checks
 from benchmarks.chaos_checks import Strike
 from benchmarks.chaos_faults import Fault
 from benchmarks.chaos_rig import Ended, Hung, Rig
-from benchmarks.harness import Listing, met, spread
+from benchmarks.harness import MB, Listing, met, spread
 
 CALM_STEPS = 4  # A failure that comes back before any progress is backed off.
 LATEST_S = 0.1  # A few steps, so that a fault falls anywhere in one.
 MOST_NOTES = 10  # For each check.
 
 
-def soak(title: str, rig: Rig, faults: Sequence[Fault], count: int, seed: int) -> Listing:
-    """The seed fixes the faults and their ranks, but not where in a step each falls."""
+def soak(
+    title: str, rig: Rig, faults: Sequence[Fault], count: int, seed: int, overload: bool = False
+) -> Listing:
+    """The seed fixes the faults and their ranks, but not where in a step each falls.
+
+    With `overload`, busy loops take the cores for the middle fifth of the faults.
+    """
     chance, began_at = random.Random(seed), time.monotonic()
     plan = chance.choices(faults, [fault.weight for fault in faults], k=count)
     strikes: list[Strike] = []
     hangs, ends, steps = [], [], None
+    early, last, busy = {}, {}, ExitStack()
     try:
         rig.await_training(0, CALM_STEPS)
-        for fault in plan:
+        for number, fault in enumerate(plan):
+            if number == count // 10:
+                early = checks.sizes(rig)
+            if overload and number == 2 * count // 5:
+                busy.enter_context(_busy_loops())
+            if number == 3 * count // 5:
+                busy.close()
             rig.pause(chance.uniform(0, LATEST_S))
             rig.await_training(rig.attempt, 1)
             attempt, at = rig.attempt, time.monotonic()
@@ -34,11 +50,17 @@ def soak(title: str, rig: Rig, faults: Sequence[Fault], count: int, seed: int) -
             if blow.kind is None:
                 rig.await_progress()
             rig.await_training(attempt + bool(blow.kind), CALM_STEPS)
+            if blow.again:
+                rig.await_progress()
+                rig.await_training(rig.attempt, CALM_STEPS)
+        last = checks.sizes(rig)
         steps = rig.finish()
     except Hung as error:
         hangs.append(str(error))
     except Ended as error:
         ends.append(str(error))
+    finally:
+        busy.close()
     took_s = time.monotonic() - began_at
 
     incidents = rig.incidents()
@@ -49,6 +71,7 @@ def soak(title: str, rig: Rig, faults: Sequence[Fault], count: int, seed: int) -
         "Steps finished after a newer attempt's first": late,
         "Verdicts of the wrong kind or ranks": checks.wrong_verdicts(strikes, incidents),
         "Incidents that no fault should have caused": checks.unprovoked(strikes, incidents),
+        "Agents that grew, but for their report": checks.growth(early, last) if last else None,
         "Processes left at the end": None if hangs else checks.leftovers(rig),
         "Ranks whose weights differ from an unbroken run's": (
             None if steps is None else checks.other_weights(rig, steps)
@@ -64,11 +87,34 @@ def soak(title: str, rig: Rig, faults: Sequence[Fault], count: int, seed: int) -
         ["Most steps done again after a restart", str(checks.steps_lost(rig.steps)), "", ""]
     )
     rows.append(["Steps begun before a freeze and finished at the thaw", str(len(thawed)), "", ""])
+    for name in sorted(early.keys() & last.keys())[:1]:
+        words = (f"{s.rss / MB:.1f} MB and {s.descriptors}" for s in (early[name], last[name]))
+        rows.append(
+            [
+                "An agent's RSS and descriptors, after a tenth and at the end",
+                "; ".join(words),
+                "",
+                "",
+            ]
+        )
     for label, found in breaches.items():
         figure = "not checked" if found is None else str(len(found))
         rows.append([label, figure, "0", met(found == [])])
         notes += [f"{label}: {words}" for words in (found or [])[:MOST_NOTES]]
     return Listing(title, rows, notes=notes)
+
+
+@contextmanager
+def _busy_loops() -> Iterator[None]:
+    spin = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): pass"
+    command = [sys.executable, "-c", spin, str(os.getpid())]
+    loops = [subprocess.Popen(command) for _ in os.sched_getaffinity(0)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
 
 
 def _fault_row(fault: Fault, strikes: Sequence[Strike], rig: Rig) -> list[str]:

@@ -12,6 +12,7 @@ from regroup.core import messages as m
 from regroup.core.spec import JobSpec
 from regroup.process.signals import SHIELDED
 
+_TRIES = 3  # To replace one that had loaded.
 # `-c` puts the current folder first on the path, where a script's own modules may lie.
 _PROGRAM = (
     "import sys; sys.path[:1] = sys.path[:1] if sys.path[0] else [];"
@@ -34,13 +35,15 @@ class Template:
         self._post = post
         preload = () if spec.cold else spec.preload
         learn = spec.learn and spec.max_restarts > 0
-        self._load = m.Load(address, spec.mode, spec.python, preload, learn, spec.unkillable_s)
+        load = m.Load(address, spec.mode, spec.python, preload, learn, spec.unkillable_s)
+        self._standing: list[m.ToTemplate] = [load]  # For every template.
+        self._tries = 0
         self._start()
 
     def order(self, message: m.ToTemplate, descriptors: Sequence[int] = ()) -> None:
         self._board.drain(self._channel)
-        if self._channel.ended:
-            self._start()
+        if isinstance(message, m.RemoveAtEnd):
+            self._standing.append(message)
         self._board.send(self._channel, message, tuple(descriptors))
 
     def _start(self) -> None:
@@ -59,13 +62,18 @@ class Template:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
         self._channel = self._board.connect(ours, m.FromTemplate, self._heard, self._ended)
-        self._board.send(self._channel, self._load)
+        for message in self._standing:
+            self._board.send(self._channel, message)
 
     def _heard(self, message: m.FromTemplate, descriptors: list[int]) -> None:
+        self._tries = _TRIES if isinstance(message, m.Loaded) else 0
         self._answered = True
         self._post(message)
 
     def _ended(self) -> None:
-        if not self._answered:
+        if self._tries:
+            self._tries -= 1
+            self._start()  # Now, so that the next restart need not wait for its import.
+        elif not self._answered:
             reason = "the process that imports torch died; does `python -c 'import torch'` work?"
             self._post(m.LoadFailed(reason, 1))

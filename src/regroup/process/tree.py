@@ -71,7 +71,7 @@ def kill_strays(keeper: int, ours: set[int]) -> tuple[str, ...]:
     """For the agent, once a keeper is lost: kill what it kept. Returns those that are left.
 
     Its orphans are the agent's children now. So are the template and, if the template has died,
-    other keepers (`ours`) and stores, which are known by their name.
+    other keepers (`ours`) and its helpers, which are known by their name.
     """
     deadline = time.monotonic() + _STRAYS_S
     while True:
@@ -81,7 +81,7 @@ def kill_strays(keeper: int, ours: set[int]) -> tuple[str, ...]:
                 if child.pid in ours:
                     roots = [found for found in child.children() if found.pid == keeper]
                 else:
-                    roots = [] if child.name() == "store" else [child]
+                    roots = [] if child.name() in ("store", "link", "writer") else [child]
                 strays += [found for root in roots for found in (root, *descendants(root.pid))]
         strays = [process for process in strays if running(process)]
         if not strays or time.monotonic() > deadline:

@@ -1,6 +1,8 @@
-"""A tiny DDP job that keeps its state and logs every step, for faults that come from outside.
+"""The GPT example, made small, with a log of every step, for faults that come from outside.
 
-    chaos_ddp.py FOLDER PAUSE_S
+    chaos_gpt.py FOLDER PAUSE_S
+
+It is restartable unless $CHAOS_PLAIN is set.
 
 In FOLDER:
 
@@ -8,6 +10,7 @@ In FOLDER:
                          when it finished, and the node's name, which is $CHAOS_NODE
     raise-ATTEMPT-RANK   makes that rank raise
     stop                 holds the number of steps after which the job ends
+    checkpoints/         is written every few steps
     weights-RANK         gets a digest of the final weights
 """
 
@@ -22,36 +25,43 @@ import torch.distributed as dist
 from stamps import tell
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 
 import regroup
 
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
+import train_gpt as gpt
+
 ABORT_TIMEOUT_S = 2
+SAVE_EVERY = 10
 MOST_STEPS = 1_000_000  # Ends a job whose benchmark was killed.
 
 
-@regroup.restartable(abort_timeout=ABORT_TIMEOUT_S)
 def train(folder: Path, pause_s: float) -> None:
     dist.init_process_group("gloo")
     attempt, rank, node = regroup.attempt(), dist.get_rank(), os.environ["CHAOS_NODE"]
     torch.manual_seed(0)
-    layers = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Dropout(0.1), nn.Linear(32, 1))
-    model = DistributedDataParallel(layers)
+    dataset = gpt.CharDataset(gpt.__doc__ * 20)
+    model = DistributedDataParallel(gpt.GPT(len(dataset.alphabet), width=16, depth=1))
+    batches = regroup.Batches(DataLoader(dataset, 2, sampler=DistributedSampler(dataset)))
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
-    torch.manual_seed(1 + rank)  # The data too is only right if each rank's generator is restored.
+    torch.manual_seed(1 + rank)  # Dropout is only right if each rank's generator is restored.
 
     def raise_if_due() -> None:
         if (folder / f"raise-{attempt}-{rank}").exists():
             raise RuntimeError(f"a fault on purpose in attempt {attempt}")
 
     stop = folder / "stop"
-    for step in regroup.State(model=model, optimizer=optimizer).steps(MOST_STEPS, every=1):
+    state = regroup.State(model=model, optimizer=optimizer, batches=batches)
+    for step in state.steps(MOST_STEPS, 1, folder / "checkpoints", save_every=SAVE_EVERY):
         if stop.exists() and step >= int(stop.read_text()):
             break
         began_at = time.monotonic()
         raise_if_due()
         optimizer.zero_grad()
-        loss = (model(torch.randn(16, 32)) - torch.randn(16, 1)).square().mean()
-        loss.backward()
+        inputs, targets = next(batches)
+        logits = nn.functional.dropout(model(inputs), 0.1)
+        nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()).backward()
         raise_if_due()
         optimizer.step()
         raise_if_due()
@@ -66,4 +76,6 @@ def train(folder: Path, pause_s: float) -> None:
 
 
 if __name__ == "__main__":
-    train(Path(sys.argv[1]), float(sys.argv[2]))
+    plain = os.environ.get("CHAOS_PLAIN")
+    main = train if plain else regroup.restartable(train, abort_timeout=ABORT_TIMEOUT_S)
+    main(Path(sys.argv[1]), float(sys.argv[2]))
