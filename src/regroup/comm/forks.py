@@ -4,10 +4,12 @@ import weakref
 
 import torch
 
+from regroup.comm import private
+
 
 def cuda_is_spoilt() -> bool:
     """In a forked child: whether the parent had touched CUDA."""
-    return bool(torch.cuda._is_in_bad_fork())
+    return not private.lacks("forks") and bool(torch.cuda._is_in_bad_fork())
 
 
 def reseed() -> None:
@@ -20,7 +22,8 @@ def skip_library_teardown() -> None:
 
     That only matters to an interpreter that goes on to finalise itself.
     """
-    teardown = getattr(torch.library, "_del_library", None)
+    if private.lacks("teardown"):
+        return
     for finaliser, entry in list(weakref.finalize._registry.items()):
-        if entry.func is teardown:
+        if entry.func is torch.library._del_library:
             finaliser.atexit = False

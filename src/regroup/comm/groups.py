@@ -11,7 +11,7 @@ from typing import Any
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
-from regroup.comm import construction, flag, gloo, stores
+from regroup.comm import construction, flag, gloo, private, stores
 from regroup.comm.notes import notes
 from regroup.comm.threads import Call, wait_all
 
@@ -23,7 +23,11 @@ _aborts: dict[ProcessGroup, Call] = {}
 
 
 def live() -> list[ProcessGroup]:
-    return list(c10d._world.pg_names)
+    return list(_names())
+
+
+def _names() -> dict[ProcessGroup, str]:
+    return {} if private.lacks("groups") else dict(c10d._world.pg_names)
 
 
 def count_collectives() -> int:
@@ -41,7 +45,7 @@ def abort_all() -> None:
             return
         construction.abandon_all()
         # One thread for each: a kernel of one group can block another's abort until its own.
-        for group, name in list(c10d._world.pg_names.items()):
+        for group, name in _names().items():
             if group not in _aborts:
                 bound = getattr(group, "bound_device_id", None)
                 device = bound.index if bound and bound.type == "cuda" else devices.get(name)
@@ -70,8 +74,11 @@ def destroy() -> None:
 
 
 def tear_down(reason: str) -> bool:
-    """Abort all groups and forget them. False if an abort was still stuck at the timeout."""
+    """Abort all groups and forget them. False if that could not be done in time."""
     timeout_s = ABORT_TIMEOUT_S
+    if private.lacks("groups"):
+        wait_all([Call(torch_destroy)] if c10d.is_initialized() else [], timeout_s)
+        return False
     if live():
         note_leaving()
     aborted = flag.abort_flag().is_set()
@@ -99,7 +106,7 @@ def _forget() -> None:
     # With no names left, torch's own routine clears its registries and calls no group.
     c10d._world.pg_names.clear()
     if c10d.is_initialized():
-        getattr(c10d, "_abort_process_group", torch_destroy)()
+        c10d._abort_process_group()
     for group in groups:  # A construction that failed halfway leaves these.
         for registry in ("pg_map", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
             getattr(c10d._world, registry).pop(group, None)
@@ -125,6 +132,10 @@ def restore_excepthook() -> None:
 @contextlib.contextmanager
 def noting_looks(note: Callable[[], None]) -> Iterator[None]:
     """Call `note` whenever anything asks for the default group, as `is_initialized` does."""
+    if private.lacks("groups"):
+        note()
+        yield
+        return
     world = type(c10d._world)
     original = vars(world)["default_pg"]
 

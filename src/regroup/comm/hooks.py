@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from regroup.comm import construction, flag, groups, recorder, stores
+from regroup.comm import construction, flag, groups, private, recorder, stores
 from regroup.comm import waits as waits  # The probe finds it loaded, and never imports torch.
 from regroup.comm.notes import GroupNote, notes
 from regroup.core.text import name_ranks
@@ -112,7 +112,7 @@ def _destroy(original: Callable[..., Any]) -> Callable[..., Any]:
         elif whole and c10d.is_initialized():
             groups.destroy()
         elif failing and not aborted:
-            getattr(c10d, "_abort_process_group", original)(group)
+            c10d._abort_process_group(group)
         elif not aborted:
             original(group)
 
@@ -126,13 +126,12 @@ def _install() -> None:
         ("_store_based_barrier", _abandonable),
         ("destroy_process_group", _destroy),
     ):
-        original = getattr(c10d, name, None)
-        if original is None:
-            print(f"regroup: this torch has no {name}; some waits cannot be freed", file=sys.stderr)
-        else:
-            setattr(c10d, name, functools.wraps(original)(wrap(original)))
+        original = getattr(c10d, name)
+        setattr(c10d, name, functools.wraps(original)(wrap(original)))
     dist.destroy_process_group = c10d.destroy_process_group
     notes.hooked = True
 
 
-_install()
+if not private.lacks("groups"):
+    private.lacks("recorder")
+    _install()

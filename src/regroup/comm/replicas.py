@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from regroup.comm import private
+
 _OUR_REFERENCES = 2  # A local, and getrefcount's argument.
 
 
@@ -34,9 +36,17 @@ def unwrap(module: torch.nn.Module) -> tuple[torch.nn.Module, DistributedDataPar
             return module, wrapper
 
 
+def with_versions(state: Any, module: torch.nn.Module) -> Any:
+    """Modules read their version from an attribute of the dict that they load."""
+    state._metadata = getattr(module.state_dict(), "_metadata", None)
+    return state
+
+
 def replicated(wrapper: DistributedDataParallel) -> list[torch.nn.Parameter]:
     """The parameters that are sure to be equal on every rank. A hook may let them drift apart."""
-    if wrapper._comm_hooks or wrapper.process_group.size() != dist.get_world_size():
+    if private.lacks("replicas", wrapper) or wrapper._comm_hooks:
+        return []
+    if wrapper.process_group.size() != dist.get_world_size():
         return []
     ignored = wrapper.parameters_to_ignore
     return [
@@ -52,17 +62,18 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 
 
 def local_of(tensor: Any) -> torch.Tensor:
-    local: torch.Tensor = tensor._local_tensor
+    lacking = private.lacks("shards", tensor)
+    local: torch.Tensor = tensor.detach().to_local() if lacking else tensor._local_tensor
     return local
 
 
 def shard_of(tensor: Any) -> Shard:
     mesh, placements = tensor.device_mesh, tensor.placements
     if mesh.size() != dist.get_world_size() or any(p.is_partial() for p in placements):
-        return Shard(tensor._local_tensor, None, True)
+        return Shard(local_of(tensor), None, True)
     offsets = tuple(tensor.__create_chunk_list__()[0].offsets)
     pairs = zip(placements, mesh.get_coordinate(), strict=True)
-    return Shard(tensor._local_tensor, offsets, not any(p.is_replicate() and at for p, at in pairs))
+    return Shard(local_of(tensor), offsets, not any(p.is_replicate() and at for p, at in pairs))
 
 
 class GradientOrder:
@@ -91,6 +102,8 @@ class GradientOrder:
         self._stop_noting()
         self._order = dict.fromkeys(order)
         wrapper = self._wrapper
+        if private.lacks("replicas", wrapper):
+            return
         special = wrapper.find_unused_parameters or wrapper.static_graph or wrapper._comm_hooks
         whole = sorted(order) == list(range(len(self._parameters)))
         if special or not whole or wrapper._has_rebuilt_buckets or wrapper.process_group.size() < 3:

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from regroup.comm import private
 from regroup.comm.threads import Call
 
 _TENSOR = "torch.distributed.tensor"
 # A DeviceMesh equals any other of its shape and finds its groups by name, so a cache that holds an
 # old one would hand it to the new attempt. Each entry: a module, and what to call in it.
-_CACHES = (
+CACHES = (
     (
         f"{_TENSOR}._api",
         "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear",
@@ -34,6 +35,8 @@ def end_loaders() -> None:
     Iterators from before the restartable function are frozen, and so are not among these objects.
     A persistent one may belong to a loader that lives on; else it ends when it is released.
     """
+    if private.lacks("loaders"):
+        return
     kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
     for found in gc.get_objects():
         if type(found) is kind and not getattr(found, "_persistent_workers", True):
@@ -47,7 +50,7 @@ def end_loaders() -> None:
 
 def wipe(retired: list[Any]) -> None:
     """`retired` holds the attempt's groups, so that their slow destructors can run aside."""
-    for module, path in _CACHES:
+    for module, path in CACHES:
         if module in sys.modules:
             with contextlib.suppress(AttributeError):  # Not every torch has each of them.
                 functools.reduce(getattr, path.split("."), sys.modules[module])()  # type: ignore[operator]

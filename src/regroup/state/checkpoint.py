@@ -16,6 +16,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
+from regroup.comm import private
 from regroup.core.errors import StateError
 from regroup.core.manifest import Manifest, Piece
 from regroup.process import memory
@@ -130,7 +131,7 @@ def newest(directory: Path, say: Callable[[str], None]) -> tuple[Path, Snapshot]
             continue  # Not one of ours.
         try:
             snapshot = _open(folder, step)
-        except (Damaged, OSError, msgspec.DecodeError, RecursionError) as error:
+        except (Damaged, OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
             problems.append(f"{folder} is damaged ({error})")
             continue
         for problem in problems:
@@ -166,6 +167,11 @@ def _open(folder: Path, step: int) -> Snapshot:
         msgspec.json.decode((folder / f"rank-{rank}.json").read_bytes(), type=_Share).manifest
         for rank in range(index.world_size)
     ]
+    for rank, manifest in enumerate(manifests):
+        size = (folder / f"__{rank}_0.distcp").stat().st_size
+        inside = all(0 <= p.start <= p.start + p.length <= size for p in manifest.pieces)
+        if manifest.step != step or not inside:
+            raise Damaged(f"rank-{rank}.json does not fit its folder")
 
     def read(rank: int, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
         with (folder / f"__{rank}_0.distcp").open("rb") as file:
@@ -182,6 +188,10 @@ def _open(folder: Path, step: int) -> Snapshot:
 
 def _write_torchs_index(draft: Path, manifests: list[Manifest]) -> None:
     """Rank 0's state and the job's shared tensors go by their names; the rest under `ranks`."""
+    if private.lacks("index"):
+        for name in (".metadata", "values.distcp"):
+            (draft / name).write_bytes(b"")
+        return
     from regroup.comm import dcp  # Slow to import, and of no use to a job that only reads.
 
     pieces: dict[tuple[str, int | None], list[tuple[str, Piece]]] = {}

@@ -97,7 +97,9 @@ class State:
         try:
             lost = restore(self._parts, snapshot, rank, ranks)
         except StateError as error:
-            raise StateError(f"cannot resume from {folder or 'memory'}: {error}") from None
+            raise StateError(
+                f"cannot resume from {folder or 'memory'}: {error}"
+            ) from error.__cause__
         if folder or snapshot.world_size != ranks:
             _say(f"resuming from {folder or f'step {snapshot.step} in memory'}")
         if snapshot.world_size != ranks:

@@ -80,10 +80,7 @@ class Module(Part):
 
     def load(self, state: Any) -> None:
         """Its tensors are in place already; this is for extra state and for hooks."""
-        own = self.thing.state_dict()
-        metadata = getattr(own, "_metadata", None)
-        state._metadata = metadata  # Modules read their version from it.
-        self.thing.load_state_dict(state)
+        self.thing.load_state_dict(replicas.with_versions(state, self.thing))
         self.thing.zero_grad()  # A module that outlived a restart has the failed step's.
 
 

@@ -9,6 +9,7 @@ import torch
 from regroup.comm import replicas
 from regroup.core.errors import StateError
 from regroup.core.manifest import Manifest, Piece, TensorInfo, overlap
+from regroup.core.text import one_line
 from regroup.state import tree
 from regroup.state.parts import Buckets, Part
 
@@ -32,6 +33,21 @@ class _Copy(NamedTuple):
 
 def restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) -> list[str]:
     """All is checked before anything is changed. Returns the parts that could not be kept."""
+    try:
+        return _restore(parts, snapshot, rank, ranks)
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        words = one_line(f"{type(error).__name__}: {error}")
+        raise StateError(f"it is malformed, or a part cannot load it ({words})") from error
+
+
+def _restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) -> list[str]:
     same_ranks = snapshot.world_size == ranks
     home = rank if same_ranks else 0
     manifest = snapshot.manifests[home]
@@ -63,15 +79,15 @@ def restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) ->
             if twin is not None and (target is None or target is twin):
                 tensors[info.key] = twin
                 continue
+            found = pieces.get((info.same_as or info.key, None if info.shared else home), [])
             if target is None:
-                target = torch.empty(info.shape, dtype=tree.dtype_named(info.dtype))
+                target = _new(info, found)
             elif replicas.is_sharded(target) and not (info.shared or same_ranks):
                 raise StateError(
                     f"{info.key} was not sharded over the whole job, and cannot be resharded;"
                     f" resume with {snapshot.world_size} ranks"
                 )
             tensors[info.key] = target
-            found = pieces.get((info.same_as or info.key, None if info.shared else home), [])
             copies += _plan(info, target, found)
 
     with torch.no_grad():
@@ -82,6 +98,13 @@ def restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) ->
             tree.decode(manifest.parts[part.name], lambda n: tensors[manifest.tensors[n].key])
         )
     return [part.name for part in present if not (same_ranks or part.portable)]
+
+
+def _new(info: TensorInfo, pieces: list[tuple[int, Piece]]) -> torch.Tensor:
+    """No larger than what was saved of it, whatever its shape claims."""
+    if min(info.shape, default=0) < 0 or math.prod(info.shape) > sum(p.length for _, p in pieces):
+        raise StateError(f"the saved {info.key} is not whole: did the ranks keep different state?")
+    return torch.empty(info.shape, dtype=tree.dtype_named(info.dtype))
 
 
 def _plan(info: TensorInfo, target: torch.Tensor, pieces: list[tuple[int, Piece]]) -> list[_Copy]:

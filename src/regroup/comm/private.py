@@ -1,0 +1,81 @@
+"""The private names of torch that regroup uses, by what is lost where a torch lacks one."""
+
+import importlib
+import os
+import sys
+
+_C10D = "torch.distributed.distributed_c10d"
+_REGISTRIES = "pg_names pg_map pg_group_ranks pg_backend_config pg_to_tag tags_to_pg group_count"
+
+# For each feature: what follows without it, and its names. A name is `module:path`, or `.attribute`
+# of the object at hand.
+FEATURES: dict[str, tuple[str, list[str]]] = {
+    "groups": (
+        "groups cannot be aborted, hangs are not explained, and restarts need new processes",
+        [
+            *(f"{_C10D}:_world.{registry}" for registry in _REGISTRIES.split()),
+            f"{_C10D}:_World.default_pg.fget",
+            f"{_C10D}:_new_process_group_helper",
+            f"{_C10D}:_store_based_barrier",
+            f"{_C10D}:_unregister_all_process_groups",
+            f"{_C10D}:_abort_process_group",
+            f"{_C10D}:ProcessGroup._get_backend_name",
+            f"{_C10D}:ProcessGroup._get_sequence_number_for_group",
+        ],
+    ),
+    "recorder": (
+        "a hang on Gloo is explained by stacks alone",
+        ["torch:_C._distributed_c10d._dump_fr_trace_json"],
+    ),
+    "forks": (
+        "a library that touches CUDA at import may go unnoticed",
+        ["torch:cuda._is_in_bad_fork"],
+    ),
+    "teardown": ("a failed rank exits more slowly", ["torch.library:_del_library"]),
+    "loaders": (
+        "a restart in place waits for the loaders' workers",
+        [
+            "torch:_C._remove_worker_pids",
+            "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
+        ],
+    ),
+    "replicas": (
+        "each rank keeps all of DDP's state, and a resumed run may differ in its last bits",
+        ["._comm_hooks", "._has_rebuilt_buckets"],
+    ),
+    "shards": ("snapshots of shards are slower", ["._local_tensor"]),
+    "index": (
+        "regroup can read its checkpoints, but torch's own tools cannot",
+        [
+            "torch.distributed.checkpoint._nested_dict:flatten_state_dict",
+            "torch.distributed.checkpoint.filesystem:_StorageInfo",
+        ],
+    ),
+}
+_known: dict[str, bool] = {}
+
+
+def missing(feature: str, thing: object = None) -> list[str]:
+    return [name for name in FEATURES[feature][1] if not _exists(name, thing)]
+
+
+def lacks(feature: str, thing: object = None) -> bool:
+    """The first time that it is true, one rank of the node says so."""
+    if feature not in _known:
+        names = missing(feature, thing)
+        _known[feature] = bool(names)
+        if names and os.environ.get("LOCAL_RANK", "0") == "0":
+            name = names[0].rpartition(":")[2].lstrip(".")
+            print(f"regroup: this torch has no {name}; {FEATURES[feature][0]}", file=sys.stderr)
+    return _known[feature]
+
+
+def _exists(name: str, thing: object) -> bool:
+    module, _, path = name.rpartition(":")
+    try:
+        found = (sys.modules.get(module) or importlib.import_module(module)) if module else thing
+        for step in filter(None, path.split(".")):
+            found = getattr(found, step)
+    except (ImportError, AttributeError):
+        return False
+    return True
