@@ -16,6 +16,7 @@ from benchmarks import (
     launcher,
     nodes,
     report,
+    rungs,
     snapshots,
     wait_loops,
 )
@@ -36,6 +37,7 @@ BENCHMARKS: dict[str, Callable[..., Table | Listing]] = {
     "watching": hangs.watching,
     "healthy": hangs.healthy,
     "in-process": in_process.in_process,
+    "rungs": rungs.rungs,
     "restarts": in_process.restarts,
     "snapshot": snapshots.snapshot,
     "goodput": goodput.goodput,

@@ -72,6 +72,7 @@ def test_a_flag_without_effect_gets_one_line(flags):
         ("--hang-timeout 0 train.py", "above 0"),
         ("--hang-timeout -5 train.py", "above 0"),
         ("--hang-timeout soon train.py", "above 0"),
+        ("--preload=-- train.py", "is no value"),
         ("--nnodes 2:1 train.py", "MIN <= MAX"),
         ("--nnodes 2 --standalone train.py", "for one node"),
         ("--nnodes 2 --node-rank 2 train.py", "the nodes are 0 to 1"),

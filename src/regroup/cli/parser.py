@@ -4,12 +4,17 @@ import argparse
 import contextlib
 import math
 import re
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from regroup.core.spec import Refusal
 
 
 class Parser(argparse.ArgumentParser):
+    def _get_values(self, action: argparse.Action, words: list[str]) -> Any:
+        if action.option_strings and words == ["--"]:  # argparse would give an empty list for it.
+            self.error(f"argument {action.option_strings[-1]}: '--' is no value")
+        return super()._get_values(action, words)
+
     def error(self, message: str) -> NoReturn:
         raise Refusal(f"{message} (see `{self.prog} --help`)")
 
