@@ -46,7 +46,7 @@ def test_only_comm_reaches_for_private_attributes():
     found = {
         f"{path.relative_to(SOURCE)}: {ast.unparse(node)}"
         for path in SOURCE.rglob("*.py")
-        if path.parent.name not in ("comm", "integrations") and path.name != "frameworks.py"
+        if path.parent.name not in ("comm", "integrations") and path.name != "singletons.py"
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute)
         and node.attr[:1] == "_" != node.attr[1:2]
