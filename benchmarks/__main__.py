@@ -18,6 +18,7 @@ from benchmarks import (
     report,
     rungs,
     snapshots,
+    stacks,
     wait_loops,
 )
 from benchmarks.harness import BenchmarkError, Listing, Table, describe_machine
@@ -41,6 +42,8 @@ BENCHMARKS: dict[str, Callable[..., Table | Listing]] = {
     "restarts": in_process.restarts,
     "snapshot": snapshots.snapshot,
     "goodput": goodput.goodput,
+    "trainer-restart": stacks.trainer_restart,
+    "trainer-callback": stacks.trainer_callback,
     "report": report.report,
     "nodes": nodes.nodes,
     "engine-load": engine_load.engine_load,

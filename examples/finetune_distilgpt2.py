@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 on Python's documentation, and lose no work to a fault.
 
-    regroup run --nproc-per-node 2 --max-restarts 3 --inject kill:every=60 \
+    regroup run --nproc-per-node 2 --max-restarts 3 --inject kill:after=30 \
         examples/finetune_distilgpt2.py [STEPS]
 
 Its last line is a digest of the weights, which is the same however many faults it met.

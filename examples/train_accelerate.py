@@ -1,6 +1,6 @@
 """An Accelerate loop that restarts inside its process, and loses no work.
 
-    regroup run --nproc-per-node 2 --max-restarts 9 --inject kill:every=30 \
+    regroup run --nproc-per-node 2 --max-restarts 9 --inject kill:after=1 \
         examples/train_accelerate.py
 
 Its last line is a sum of the weights, which is the same however many faults it met.
