@@ -104,7 +104,7 @@ HARD_FAULTS = (
     Fault("The attempt's store is killed", 4, kill_store),
     Fault("A standby is killed", 2, kill_helper("standby")),
     Fault("A writer is killed", 3, kill_helper("writer")),
-    Fault("A template is killed", 0.4, kill_helper("template")),
+    Fault("A template is killed", 1, kill_helper("template")),
 )
 
 

@@ -9,7 +9,11 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent.parent / ".venv" / "peers"
 NVRX_VERSION = "0.7.0"
-NVRX_IMPORTS = ("defusedxml", "httpx", "nvidia-ml-py", "packaging", "pyyaml")
+TORCHFT_VERSION = "0.2.0"
+IMPORTS = (
+    *("defusedxml", "grpcio", "httpx", "nvidia-ml-py", "packaging", "pydantic-settings", "pyyaml"),
+    *("opentelemetry-sdk==1.39.1", "opentelemetry-exporter-otlp-proto-http==1.39.1"),
+)
 
 
 def are_installed() -> bool:
@@ -20,14 +24,14 @@ def main() -> int:
     argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__).parse_args()
     shutil.rmtree(FOLDER, ignore_errors=True)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", f"--target={FOLDER}"]
-    # NVRx has wheels for few Pythons and only a recent glibc, but its in-process wrapper is
+    # NVRx has wheels for few Pythons and only a recent glibc, but what we run of it is
     # pure Python. Without --no-deps it would bring a second torch.
     foreign = ["--python-version=3.12", f"--platform=manylinux_2_39_{platform.machine()}"]
     nvrx = [*foreign, "--no-deps", f"nvidia-resiliency-ext=={NVRX_VERSION}"]
-    for arguments in (NVRX_IMPORTS, nvrx):
+    for arguments in (IMPORTS, nvrx, ["--no-deps", f"torchft=={TORCHFT_VERSION}"]):
         if status := subprocess.run([*pip, *arguments]).returncode:
             return status
-    print(f"nvidia-resiliency-ext {NVRX_VERSION} is in {FOLDER}")
+    print(f"nvidia-resiliency-ext {NVRX_VERSION} and torchft {TORCHFT_VERSION} are in {FOLDER}")
     return 0
 
 
