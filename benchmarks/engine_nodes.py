@@ -86,7 +86,7 @@ class Node:
                         raise SystemExit(f"a simulated node is out of the job: {action}")
                     case s.Say():
                         print(f"a simulated node says: {action.text}")
-                    case s.Show() | s.StandBy() | s.Evict():
+                    case s.Show() | s.Spare() | s.Evict():
                         pass
                     case _:
                         self._link.take(action)

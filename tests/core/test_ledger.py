@@ -148,3 +148,10 @@ def test_overlap():
         (slice(0, 1), slice(0, 1)),
     )
     assert overlap(piece, (6, 0), (1, 3)) is None
+
+
+def test_a_write_that_a_restart_cuts_begins_again():
+    ledger = book.Ledger(1, settings=book.Open(1, b"folder", timed_saves=False))
+    ledger, [first, _] = book.decide(ledger, book.FromRank(0, book.Vote(4, save=True)), 0.0)
+    ledger, [again] = book.decide(ledger, book.NewAttempt(1, 2, ledger.whole, anew=True), 1.0)
+    assert (again.whole, again.serial) == (first.whole, first.serial + 1)

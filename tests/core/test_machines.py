@@ -107,6 +107,13 @@ def test_every_counts_from_each_start_of_training_and_after_fires_once():
     assert [at for at, _ in sim.seen(m.Signal)] == [32, 65]
 
 
+def test_an_injected_exception_that_ends_nothing_is_said():
+    sim = Simulation(faults=(parse_fault("raise:rank=1,after=1"),))
+    sim.train()
+    sim.wait(60)
+    assert [at for at, said in sim.seen(n.Say) if "may have caught it" in said.text] == [6]
+
+
 RANKS = st.integers(0, 2)
 MOVES = st.one_of(
     st.tuples(st.just("wait"), st.sampled_from([0.1, 1.0, 7.0, 100.0])),

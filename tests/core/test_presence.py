@@ -99,7 +99,7 @@ class Launcher:
                 self.inbox.append(s.Available())
             case s.Exit():
                 self.status, self.running = action.status, None
-            case s.Say() | s.Show() | s.StandBy():
+            case s.Say() | s.Show() | s.Spare():
                 pass
             case _:
                 self.outbox.append(action)
@@ -251,6 +251,23 @@ def test_a_second_ctrl_c_is_final_also_when_no_leader_answers():
         world.launchers[1].tell(p.StopAsked(signal.SIGINT))
     world.wait(1)
     assert world.launchers[1].status == 130
+
+
+def test_a_leader_that_leaves_once_its_ranks_are_done_is_not_taken_for_lost():
+    world = World(1, 2, 2)
+    world.launchers[0].clear(), world.wait(1), world.move("stop", 0), world.wait(15)
+    world.launchers[1].clear(), world.wait(1)
+    assert [node.status for node in world.launchers] == [143, 0]
+    assert world.launchers[1].story.attempts == 1
+
+
+def test_a_spare_that_breaks_goes_alone():
+    world = World(2, 2, 2)
+    world.move("come"), world.wait(1)
+    world.launchers[2].tell(p.Broken(1)), world.wait(5)
+    assert [(node.status, node.running) for node in world.launchers] == [(None, 0)] * 2 + [
+        (1, None)
+    ]
 
 
 def test_too_few_nodes_for_too_long_end_the_job():

@@ -51,13 +51,7 @@ def with_trainer(*callbacks, data=None, **settings):
         if model.training:
             meet(trainer.state.global_step)
     model.register_forward_hook(hook)
-    try:
-        trainer.train()
-    finally:  # Persistent workers that are left to the collector take 5 s each to end.
-        loaders = vars(trainer).get("_eval_dataloaders", {}).values()
-        for loader in (trainer.callback_handler.train_dataloader, *loaders):
-            if getattr(loader, "_iterator", None) is not None:
-                loader._iterator._shutdown_workers()
+    trainer.train()
     assert args.world_size == 2
     timed, rows = ("runtime", "second"), trainer.state.log_history
     logs = [{k: v for k, v in row.items() if not k.endswith(timed)} for row in rows]

@@ -6,6 +6,7 @@ import pytest
 
 LIBRARY = """
 import json, os, pathlib, sys
+import sysconfig; sysconfig.get_config_vars(), dict(os.environ)
 seen = {seen}
 print("hello from", __name__, os.environ["RANK"])
 pathlib.Path(os.environ["TEST_FACTS"], f"{{__name__}}-{{os.getpid()}}").touch()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import regroup
-from regroup.comm import flag, groups
+from regroup.comm import flag, groups, nccl
 
 
 class Group(dist.ProcessGroup):
@@ -180,3 +180,11 @@ def test_a_wait_ends_as_ready_timed_out_or_aborted():
     with pytest.raises(regroup.Aborted, match="why"):
         regroup.wait(lambda: regroup.abort("why") or True, timeout=0)
     assert word.value == 1 and not issubclass(regroup.Aborted, Exception)
+
+
+def test_nccls_init_may_take_as_long_as_a_later_groups_timeout(monkeypatch):
+    monkeypatch.delenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", raising=False)
+    with nccl.abortable("nccl", None):
+        nccl.allow(timedelta(hours=1)), nccl.allow(timedelta(seconds=1))
+        assert os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] == "3600"
+    assert "TORCH_NCCL_NONBLOCKING_TIMEOUT" not in os.environ

@@ -19,6 +19,12 @@ class Clock:
             self._skipped_s += overslept_s
         return self._read_at - self._skipped_s
 
+    @property
+    def behind_s(self) -> float:
+        """How far it is behind the machine's clock."""
+        self.now()
+        return self._skipped_s
+
     def sleep_until(self, deadline: float) -> float:
         """How long to sleep for. The next reading expects as much."""
         left_s = max(deadline - self.now(), 0)

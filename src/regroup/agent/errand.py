@@ -17,10 +17,9 @@ class Errands:
     def add(self, errand: Callable[[], None]) -> None:
         self._queue.put(errand)
 
-    def finish(self, timeout_s: float) -> bool:
+    def finish(self, timeout_s: float) -> None:
         self._queue.put(None)
         self._thread.join(timeout_s)
-        return not self._thread.is_alive()
 
     def _run(self) -> None:
         while True:

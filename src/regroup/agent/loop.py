@@ -22,7 +22,7 @@ from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import presence_state as s
 from regroup.core import protocol as p
-from regroup.core.spec import JobSpec
+from regroup.core.spec import WARNINGS, JobSpec
 from regroup.process import linux, tree
 from regroup.process.signals import SignalPipe
 
@@ -92,7 +92,7 @@ class Agent:
     def _take(self, news: s.Event) -> None:
         cluster = self._spec.cluster
         if isinstance(news, k.Renewed):
-            self.ranks.workers.hold(news.at + presence.HOLD * cluster.node_timeout_s)
+            self.ranks.hold(news.at + presence.HOLD * cluster.node_timeout_s)
         self._presence, actions = presence.decide(self._presence, news, self._clock.now())
         name = self._presence.name
         if self._presence.welcomed or self._presence.end:
@@ -106,7 +106,7 @@ class Agent:
                     self.ranks.snapshots.identify(name, key)
                 case s.Obey():
                     self.ranks.obey(action.decision, name)
-                case s.StandBy():
+                case s.Spare():
                     self._output.say("this node waits as a spare", once=True)
                     self.ranks.post(n.Spare())
                 case s.Evict():
@@ -159,7 +159,7 @@ def _member(spec: JobSpec, listeners: Listeners) -> membership.Member:
 
 
 def _catch_signals(spec: JobSpec) -> SignalPipe:
-    wanted = {*spec.stop_signals, *node.WARNINGS, signal.SIGCHLD, signal.SIGTSTP}
+    wanted = {*spec.stop_signals, *WARNINGS, signal.SIGCHLD, signal.SIGTSTP}
     if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # nohup
         wanted.discard(signal.SIGHUP)
     if signal.SIGINT not in wanted:

@@ -1,4 +1,4 @@
-"""All that the agent shows and writes. None of it can block the loop."""
+"""All that the agent shows and writes. But for making log folders, it is off the loop."""
 
 import contextlib
 import os

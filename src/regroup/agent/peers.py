@@ -57,6 +57,8 @@ class Peers:
         for channel in (*self._outgoing.values(), *old):
             self._close(channel)
         self._outgoing = {}
+
+    def take_early(self) -> None:
         early, self._early = self._early, []
         for parcel in early:
             self._take(parcel)

@@ -23,7 +23,7 @@ from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import presence_state as s
 from regroup.core import protocol as p
-from regroup.core.spec import JobSpec, rank_environment
+from regroup.core.spec import WARNINGS, JobSpec, rank_environment
 from regroup.process import channel, linux
 
 
@@ -46,6 +46,7 @@ class Ranks:
         self._events: deque[n.Event] = deque()
         self._settling: p.Settle | None = None
         self._oom_kills = 0
+        self._held_until: float | None = None
         self.post = post = self._events.append
         self.node = node.new_node(spec, socket.gethostname())
         address = channel.new_address()
@@ -60,6 +61,7 @@ class Ranks:
             board,
             self._tell_rank,
             output.say,
+            clock.now,
             on_broken=lambda: post(n.Broke(self.node.attempt)),
             on_stranger=lambda: hear(k.Ignored()),
         )
@@ -84,6 +86,16 @@ class Ranks:
         else:
             self.post(decision)
 
+    def hold(self, until: float) -> None:
+        """Let the ranks live until then, by the machine's clock."""
+        self._held_until = until - self._clock.behind_s
+        for rank in self.node.ranks:
+            self._pass_hold(rank.worker)
+
+    def _pass_hold(self, worker: int) -> None:
+        if self._held_until is not None:
+            self.workers.tell_keeper(worker, m.Hold(self._held_until + self._clock.behind_s))
+
     def _take(self, event: n.Event) -> None:
         self._note_for_snapshots(event)
         self.node, actions = node.decide(self.node, event, self._clock.now())
@@ -92,7 +104,7 @@ class Ranks:
 
     def _note_for_snapshots(self, event: n.Event) -> None:
         if isinstance(event, n.Signalled):
-            if event.signum in node.WARNINGS:  # A scheduler's time is nearly up.
+            if event.signum in WARNINGS:  # A scheduler's time is nearly up.
                 self.snapshots.flush()
             elif event.signum == signal.SIGINT and self._settling:
                 self.snapshots.abandon("Ctrl-C")
@@ -168,3 +180,4 @@ class Ranks:
         )
         order = m.Resume(start) if action.in_place else start
         self.workers.start(action.worker, order, files.error, self._oom_kills)
+        self._pass_hold(action.worker)

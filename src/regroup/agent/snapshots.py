@@ -36,6 +36,7 @@ class Snapshots:
         board: Switchboard,
         tell: Callable[[int, m.ToProbe], None],
         say: Callable[[str], None],
+        now: Callable[[], float],
         on_broken: Callable[[], None],
         on_stranger: Callable[[], None],
     ) -> None:
@@ -43,7 +44,7 @@ class Snapshots:
         self._tell = tell
         self._on_broken = on_broken
         self._peers = Peers(listener, board, self._take, self._broken, on_stranger)
-        self._tally = Tally(self._peers.send, self._commit, self._learn, say)
+        self._tally = Tally(self._peers.send, self._commit, self._learn, say, now)
         self._writers = Writers(template, board, self._to_tally)
         self._shelves: defaultdict[str, Shelf] = defaultdict(Shelf)
         self._directories: dict[str, bytes] = {}  # Shared storage may be mounted elsewhere here.
@@ -70,7 +71,6 @@ class Snapshots:
     def begin(self, start: p.StartAttempt, index: int | None) -> None:
         """`index` is this node's seat."""
         if not self._alone:  # The last attempt's connections go, and what was on its way with them.
-            self._tally.hear("", ledger.Abandon())
             self._writers.disown()
         self._seats, self._index = (start.seats, index) if index is not None else ((), 0)
         self._draft = "writer" if self._alone else f"{self._job[:8]}_{start.attempt}"
@@ -88,8 +88,9 @@ class Snapshots:
                 start.kept.get(series), self._seats, self._index
             )
         ]
-        self._tally.begin(self._seats if index == 0 else (), self._first)
         self._peers.begin(start.attempt, self._seats)
+        self._tally.begin(self._seats if index == 0 else (), self._first, anew=not self._alone)
+        self._peers.take_early()
         for want in wants:
             self._peers.send(*want)
 
@@ -111,7 +112,9 @@ class Snapshots:
             self._looping.discard((series, local_rank))
         elif len(self._seats) > 1 and not word.bound:
             copy = (
-                b"" if word.unable else self._shelves[series].small_part(local_rank, _free(known))
+                b""
+                if word.unable
+                else self._shelves[series].small_part(local_rank, ledger.free_slot(known))
             )
         relay = parcels.Relay(ledger.FromRank(self._seat.first + local_rank, word), known, copy)
         self._peers.send(buddy(self._seats, self._index), series, relay)
@@ -190,7 +193,7 @@ class Snapshots:
             if self._reported is not None and relay.known != self._reported.get(series):
                 return  # It would overwrite what the job has been told is here.
             local_rank = relay.word.rank - self._seats[self._index - 1].first
-            self._shelves[series].keep_copy(local_rank, _free(relay.known), relay.copy)
+            self._shelves[series].keep_copy(local_rank, ledger.free_slot(relay.known), relay.copy)
             if relay.known:
                 self._learn(series, relay.known)
         self._to_tally(series, relay.word)
@@ -221,7 +224,3 @@ class Snapshots:
 
     def _here(self, series: str, write: ledger.Write) -> ledger.Write:
         return replace(write, directory=self._directories.get(series) or write.directory)
-
-
-def _free(whole: Whole | None) -> int:
-    return 1 - whole.slot if whole else 0

@@ -1,7 +1,6 @@
 """The ledgers of an attempt, which its first seat keeps. `core.ledger` decides."""
 
 import bisect
-import time
 from collections.abc import Callable, Mapping
 
 from regroup.core import ledger
@@ -16,27 +15,30 @@ class Tally:
         commit: Callable[[str, ledger.Commit], None],
         on_whole: Callable[[str, ledger.Whole], None],
         say: Callable[[str], None],
+        now: Callable[[], float],
     ) -> None:
         self._send = send
         self._commit = commit
         self._on_whole = on_whole
         self._say = say
+        self._now = now
         self._ledgers: dict[str, ledger.Ledger] = {}
         self._seats: Seats = ()
         self._gone: list[ledger.Gone] = []
 
     @property
     def writing(self) -> bool:
-        return any(book.busy for book in self._ledgers.values())
+        return any(book.writing for book in self._ledgers.values())
 
-    def begin(self, seats: Seats, wholes: Mapping[str, ledger.Whole]) -> None:
+    def begin(self, seats: Seats, wholes: Mapping[str, ledger.Whole], anew: bool) -> None:
         """With no seats, this node is not the first any more."""
         self._seats, self._gone = seats, []
         if not seats:
             self._ledgers = {}
             return
         for series in {*self._ledgers, *wholes}:
-            self._feed(series, ledger.NewAttempt(world_size(seats), len(seats), wholes.get(series)))
+            whole = wholes.get(series)
+            self._feed(series, ledger.NewAttempt(world_size(seats), len(seats), whole, anew))
 
     def hear(self, series: str, event: ledger.Event) -> None:
         """With no series, it is about all of them."""
@@ -50,7 +52,7 @@ class Tally:
             self._ledgers[series] = ledger.Ledger(world_size(self._seats), len(self._seats))
             for gone in self._gone:
                 self._feed(series, gone)
-        book, actions = ledger.decide(self._ledgers[series], event, time.monotonic())
+        book, actions = ledger.decide(self._ledgers[series], event, self._now())
         self._ledgers[series] = book
         if book.whole:
             self._on_whole(series, book.whole)

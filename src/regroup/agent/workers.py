@@ -62,8 +62,6 @@ class Workers:
         self._board = board
         self._post = post
         self._workers: dict[int, _Worker] = {}
-        self._started: set[int] = set()
-        self._hold: m.Hold | None = None
         listener.setblocking(False)
         board.watch(listener, self._accept)
 
@@ -88,10 +86,7 @@ class Workers:
             if isinstance(order, m.Resume):
                 self.tell_probes(number, order)
             else:
-                self._started.add(number)
                 self.tell_keeper(number, order)
-            if self._hold:
-                self.tell_keeper(number, self._hold)
 
     def tell_keeper(self, number: int, message: m.ToKeeper) -> None:
         if worker := self._workers.get(number):
@@ -113,11 +108,6 @@ class Workers:
     def read_examinations(self) -> n.Examinations:
         examinations, self._examinations = self._examinations, []
         return n.Examinations({number: examination.read() for number, examination in examinations})
-
-    def hold(self, until: float) -> None:
-        self._hold = m.Hold(until)
-        for number in self._started:
-            self.tell_keeper(number, self._hold)
 
     def pause(self, paused: bool) -> None:
         for number in self._workers:
@@ -166,7 +156,6 @@ class Workers:
 
     def _forget(self, number: int) -> None:
         worker = self._workers.pop(number)
-        self._started.discard(number)
         self._board.close(worker.keeper)
         for probe in worker.probes:
             self._board.close(probe.channel)

@@ -15,6 +15,10 @@ class Gone(Exception):
     """What the engine held is lost to us for good."""
 
 
+class Refused(Exception):
+    """Another try would fare no better."""
+
+
 class Engine(Protocol):
     local_address: str  # Of this end of the connection.
 

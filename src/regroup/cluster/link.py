@@ -15,14 +15,14 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from regroup.cluster import records, tcpstore
-from regroup.cluster.engine import Engine, Gone, Unavailable, entry_key
+from regroup.cluster.engine import Engine, Gone, Refused, Unavailable, entry_key
 from regroup.comm import server
 from regroup.core import linkage as k
 from regroup.core import protocol as p
 from regroup.core.evidence import shifted
 from regroup.core.seal import job_key
 from regroup.core.spec import ClusterSpec
-from regroup.core.text import one_line
+from regroup.core.text import error_line, one_line
 from regroup.process import linux
 from regroup.process.channel import Channel
 
@@ -59,10 +59,6 @@ def connect(cluster: ClusterSpec) -> Engine:
     return EtcdEngine(cluster)
 
 
-class _Refused(Exception):
-    pass
-
-
 class Link:
     def __init__(
         self,
@@ -95,10 +91,10 @@ class Link:
                 work(self._insist(lambda: self._connect(self._cluster)))
             except Gone as error:
                 self._send(k.Severed(str(error)))
-            except _Refused as error:
+            except Refused as error:
                 self._send(k.Severed(str(error), refusal=True))
             except Exception as error:
-                words = one_line(f"{type(error).__name__}: {error}")
+                words = error_line(error)
                 self._send(k.Severed(f"cannot use {self._cluster.where}: {words}", refusal=True))
 
         threading.Thread(target=run, daemon=True).start()
@@ -121,7 +117,7 @@ class Link:
         if join.resume and (charter is None or charter.nonce != join.resume):
             raise _over()
         if (objection := records.objection(self._cluster, charter)) or not (raw and charter):
-            raise _Refused(objection)
+            raise Refused(objection)
         self._charter, self._nonce, self._renewed_at = raw, charter.nonce, time.monotonic()
         self._key = job_key(self._cluster.secret, self._cluster.job_id, self._nonce)
         self._start(self._write)
@@ -234,7 +230,7 @@ class Link:
 
 
 def _over() -> Exception:
-    return _Refused("the job ended, or another took its id, while this node was silent")
+    return Refused("the job ended, or another took its id, while this node was silent")
 
 
 def _on_our_clock(told: records.Told) -> p.Fact:

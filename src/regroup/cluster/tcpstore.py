@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from torch.distributed import DistStoreError, TCPStore
 
-from regroup.cluster.engine import Gone, Unavailable, entry_key
+from regroup.cluster.engine import Gone, Refused, Unavailable, entry_key
 from regroup.core.spec import ClusterSpec
 
 _CONNECT_S = 30.0
@@ -25,7 +25,7 @@ class TCPStoreEngine:
         self._prefix = f"regroup/{cluster.job_id}/"
         self._seen: dict[str, tuple[bytes, float]] = {}
         if not hasattr(TCPStore, "queue_pop"):
-            raise Gone(
+            raise Refused(
                 "this torch's TCPStore has no queues; install torch 2.8 or newer, or use etcd"
             )
         try:

@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from regroup.comm import construction, flag, groups, private, recorder, stores
+from regroup.comm import construction, flag, groups, nccl, private, recorder, stores
 from regroup.comm import waits as waits  # The probe finds it loaded, and never imports torch.
 from regroup.comm.notes import GroupNote, notes
 from regroup.core.text import name_ranks
@@ -78,6 +78,7 @@ def _new_group(original: Callable[..., Any]) -> Callable[..., Any]:
         call = signature.bind(*args, **kwargs)
         name, size = call.arguments["group_name"], call.arguments["group_size"]
         members, timeout = call.arguments["global_ranks_in_group"], call.arguments.get("timeout")
+        nccl.allow(timeout)
         groups.devices[name] = construction.current_device()
         if members:
             with _building(name, tuple(members), timeout) as note:

@@ -10,6 +10,8 @@ from typing import Any
 import torch.distributed as dist
 
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_INIT_TIMEOUT = "TORCH_NCCL_NONBLOCKING_TIMEOUT"
+_ours: set[str] = set()
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
 
 
@@ -19,7 +21,7 @@ def settings(timeout: timedelta | None) -> dict[str, str]:
         # A blocking init has no handle to abort until it returns.
         "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
         # It bounds healthy inits too, so it is no shorter than the wait that the user allows.
-        "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(seconds),
+        _INIT_TIMEOUT: str(seconds),
         # The watchdog sleeps four times this for each failed collective, and teardown joins it.
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
         # After a dump the monitor sleeps for minutes, and later kills the process.
@@ -42,9 +44,18 @@ def abortable(backend: Any, timeout: timedelta | None, supervised: bool = False)
         changes = {}
     before = {key: os.environ[key] for key in changes if key in os.environ}
     os.environ.update(changes)
+    _ours.update(changes)
     try:
         yield
     finally:
         for key in changes:
             os.environ.pop(key, None)
         os.environ.update(before)
+        _ours.difference_update(changes)
+
+
+def allow(timeout: timedelta | None) -> None:
+    """A group is being built, whose timeout may be longer than any that was known before."""
+    if _INIT_TIMEOUT in _ours and _INIT_TIMEOUT in os.environ:
+        choices = os.environ[_INIT_TIMEOUT], settings(timeout)[_INIT_TIMEOUT]
+        os.environ[_INIT_TIMEOUT] = max(choices, key=float)

@@ -1,5 +1,6 @@
 """What State has to know of DDP, DTensor and StatefulDataLoader."""
 
+import copy
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from regroup.comm import private
 
@@ -126,6 +128,13 @@ class GradientOrder:
     def _stop_noting(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def with_batch_sampler(loader: DataLoader[Any], batch_sampler: Any) -> DataLoader[Any]:
+    """A copy, since a loader refuses another sampler once it is built."""
+    other = copy.copy(loader)
+    vars(other).update(batch_sampler=batch_sampler, _iterator=None)
+    return other
 
 
 def stateful_loaders_state(loader: Any) -> Any:

@@ -32,20 +32,25 @@ CACHES = (
 def end_loaders() -> None:
     """Kill the workers of the attempt's DataLoaders, which would wait 5 s for each busy one.
 
-    Iterators from before the restartable function are frozen, and so are not among these objects.
-    A persistent one may belong to a loader that lives on; else it ends when it is released.
+    What is from before the restartable function is frozen, and so is not among these objects. A
+    persistent iterator stays if its loader is from before; any other loader makes a new one.
     """
     if private.lacks("loaders"):
         return
     kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
-    for found in gc.get_objects():
-        if type(found) is kind and not getattr(found, "_persistent_workers", True):
+    objects = gc.get_objects()
+    loaders = (found for found in objects if issubclass(type(found), torch.utils.data.DataLoader))
+    owners = {id(vars(loader).get("_iterator")): loader for loader in loaders}
+    for found in (found for found in objects if type(found) is kind):
+        if id(found) in owners or not getattr(found, "_persistent_workers", True):
             with contextlib.suppress(AttributeError, ValueError):  # It may be half built.
                 if found._worker_pids_set:  # Else torch's SIGCHLD handler raises for each.
                     torch._C._remove_worker_pids(id(found))
                     found._worker_pids_set = False
             for worker in getattr(found, "_workers", ()):
                 worker.kill()
+            if id(found) in owners:
+                owners[id(found)]._iterator = None
 
 
 def wipe(retired: list[Any]) -> None:

@@ -21,6 +21,8 @@ from regroup.core.evidence import Death, Raised, RankEvidence
 from regroup.core.incident import Incident, OtherError
 from regroup.core.text import signal_name
 
+MAX_OTHER_ERRORS = 20  # So that a verdict fits into one record of the engine.
+
 
 class Weight(IntEnum):
     KILLED = 0
@@ -78,7 +80,7 @@ def amend(incident: Incident, ranks: Sequence[RankEvidence]) -> Incident:
         for summary, group in errors.items()
         if (raised := _fatal(group[0])) and raised.traceback != incident.traceback
     )
-    incident = replace(incident, other_errors=others)
+    incident = replace(incident, other_errors=others[:MAX_OTHER_ERRORS])
     if (incident.parties or incident.kind == "node-lost") and not alike:
         return incident  # It was not judged on how its ranks ended.
     return _with_culprits(incident, {*incident.ranks, *(rank.rank for rank in alike)}, ranks)

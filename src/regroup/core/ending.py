@@ -38,7 +38,7 @@ def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
         if allowed and rank.inside and in_place.can_stay(node, rank):
             rank = replace(rank, staying=True, kill_at=now + rank.inside.abort_timeout_s)
         elif rank.alive:
-            rank = replace(rank, term_at=_term_at(node, rank, now))
+            rank = replace(rank, term_at=_term_at(rank, now))
         ranks.append(rank)
         if rank.alive and rank.probes:
             aborts.append(n.TellProbes(rank.worker, m.Abort(reason, rank.staying)))
@@ -74,7 +74,7 @@ def kill(node: Node, now: float) -> Step:
 
 def testified(node: Node, rank: Rank, now: float) -> Rank:
     if _aborting(node) and rank.evidence.testimony.ended_at is not None:
-        return replace(rank, term_at=_term_at(node, rank, now))
+        return replace(rank, term_at=_term_at(rank, now))
     return rank
 
 
@@ -137,7 +137,7 @@ def _begin(node: Node, now: float) -> Node:
     return replace(node.having(ranks), phase=Phase.ENDING, remind_at=now + REMIND_AFTER_S)
 
 
-def _term_at(node: Node, rank: Rank, now: float) -> float:
+def _term_at(rank: Rank, now: float) -> float:
     if not rank.probes:
         return now
     said = rank.evidence.testimony

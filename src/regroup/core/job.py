@@ -33,7 +33,7 @@ def decide(job: Job, node: str, fact: p.Fact, now: float) -> Step:
 
 def expire(job: Job, nodes: Iterable[str], now: float) -> Step:
     """These nodes have been silent for the node timeout."""
-    drops = [p.Dropped(job.roster[name]) for name in nodes if name in job.roster]
+    drops = [_drop(job, name) for name in nodes if name in job.roster]
     return _then_tick(decided(job, now, *drops), now) if job.phase is not Phase.OVER else (job, [])
 
 
@@ -65,7 +65,8 @@ def _note(job: Job, node: str, fact: p.Fact, now: float) -> Step:
     if isinstance(fact, p.StopAsked):
         return _stop(job, node, fact.signum, now)
     if isinstance(fact, p.Broken):
-        return decided(job, now, p.Finish("failed", fact.status))
+        needed = len(job.roster) == 1 or job.roster[node].hosts_engine
+        return decided(job, now, p.Finish("failed", fact.status) if needed else _drop(job, node))
     if fact.attempt != job.attempt or node not in job.seated:
         return job, []  # Late news of an attempt that is over.
     match job.phase, fact:
@@ -126,8 +127,12 @@ def _stop(job: Job, node: str, signum: int, now: float) -> Step:
     if staying < (1 if elastic or node not in job.seated else cluster.min_nodes):
         return decided(job, now, p.Stop(signum))
     if node not in job.seated or (job.phase is Phase.RUNNING and node in job.cleared):
-        return decided(job, now, p.Dropped(member, signum))
+        return decided(job, now, _drop(job, node, signum))
     return decided(job, now, p.Stop(signum, node))
+
+
+def _drop(job: Job, node: str, signum: int | None = None) -> p.Dropped:
+    return p.Dropped(job.roster[node], signum, done=node in job.cleared)
 
 
 def _paced(job: Job, now: float) -> Step:

@@ -1,7 +1,8 @@
 """What the job knows, and how each decision changes it. `job` has the rules.
 
 Every node follows the decisions with `apply`, so any of them can go on as the leader. What comes
-from facts is the leader's alone, and is told again to the next one.
+from facts is the leader's alone. It is told again to the next one, which only begins anew to
+count repeats and to find the nodes pinned.
 """
 
 import math
@@ -40,6 +41,7 @@ class Job(Record, frozen=True):
     attempt: int = -1
     seats: Seats = ()
     seated: frozenset[str] = frozenset()  # Those of them that are still on the roster.
+    done: frozenset[str] = frozenset()  # Those that went once their ranks had ended.
     kept: Mapping[str, Kept] = {}
     restarts: int = 0
     verdict: p.Verdict | None = None  # Of this attempt.
@@ -79,7 +81,7 @@ class Job(Record, frozen=True):
         """Seats whose nodes went before their ranks were done."""
         if len(self.seated) == len(self.seats):
             return []
-        return [s for s in self.seats if s.name not in self.seated and s.name not in self.cleared]
+        return [s for s in self.seats if s.name not in self.seated and s.name not in self.done]
 
 
 Step = tuple[Job, list[p.Decision]]
@@ -110,6 +112,7 @@ def apply(job: Job, decision: p.Decision, now: float) -> Job:
                 roster={key: member for key, member in job.roster.items() if key != name},
                 leaving={key: signum for key, signum in job.leaving.items() if key != name},
                 seated=job.seated - {name},
+                done=job.done | {name} if decision.done else job.done,
                 gone=job.gone | {name},
             )
         case p.StartAttempt():
@@ -148,6 +151,7 @@ def _started(job: Job, start: p.StartAttempt, now: float) -> Job:
         attempt=start.attempt,
         seats=start.seats,
         seated=frozenset(seat.name for seat in start.seats),
+        done=frozenset(),
         kept=start.kept,
         verdict=None,
         settle=None,

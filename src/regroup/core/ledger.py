@@ -65,6 +65,7 @@ class NewAttempt(Record, frozen=True):
     ranks: int
     nodes: int = 1
     whole: Whole | None = None
+    anew: bool = False  # A write that is under way has to begin again.
 
 
 class Flush(Record, frozen=True):
@@ -74,7 +75,7 @@ class Flush(Record, frozen=True):
 class Abandon(Record, frozen=True):
     """The write that is under way or wanted will not be finished."""
 
-    reason: str = ""
+    reason: str
 
 
 class Copied(Record, frozen=True):
@@ -160,17 +161,17 @@ class Ledger(Record, frozen=True):
     save_at: float = 0.0
 
     @property
-    def free_slot(self) -> int:
-        return 1 - self.whole.slot if self.whole else 0
-
-    @property
     def unsaved(self) -> bool:
         whole = self.whole
         return bool(self.settings.directory and whole and whole.step != self.settled_step)
 
-    @property
-    def busy(self) -> bool:
-        return self.writing is not None
+
+def free_slot(whole: Whole | None) -> int:
+    return 1 - whole.slot if whole else 0
+
+
+def unwritten(step: int, why: str) -> str:
+    return f"cannot write the checkpoint of step {step}: {why}; the older checkpoints are kept"
 
 
 def decide(ledger: Ledger, event: Event, now: float) -> tuple[Ledger, list[Action]]:
@@ -195,12 +196,17 @@ def _note(ledger: Ledger, event: Event, now: float) -> tuple[Ledger, list[Action
         case NewAttempt():
             ledger = replace(ledger, ranks=event.ranks, nodes=event.nodes, whole=event.whole)
             ledger = replace(ledger, loops={}, closed={}, votes={}, owed=frozenset(), hold=False)
+            if event.anew and ledger.writing:
+                ledger = replace(ledger, writing=None, wanted=True, retried=False, save_at=now)
         case Flush():
             ledger = replace(ledger, wanted=True)
         case Abandon():
-            lost = ledger.whole if ledger.unsaved and event.reason else None
-            said = _failed(lost.step, event.reason) if lost else []
-            return replace(ledger, writing=None, wanted=False, save_at=now), said
+            said: list[Action] = (
+                [Say(unwritten(ledger.whole.step, event.reason))]
+                if ledger.whole and ledger.unsaved
+                else []
+            )
+            return replace(ledger, writing=None, wanted=False, retried=False, save_at=now), said
         case WriterLost() if ledger.writing and not ledger.retried:
             ledger = replace(ledger, writing=None, wanted=True, retried=True)
         case WriterLost() if ledger.writing:
@@ -228,13 +234,7 @@ def _settled(ledger: Ledger, write: Write, error: str, now: float) -> tuple[Ledg
     save_at = now + max(pause_s, (now - ledger.began_at) / _DISK_SHARE)
     step = write.whole.step
     ledger = replace(ledger, writing=None, retried=False, settled_step=step, save_at=save_at)
-    return ledger, _failed(step, error) if error else []
-
-
-def _failed(step: int, why: str) -> list[Action]:
-    return [
-        Say(f"cannot write the checkpoint of step {step}: {why}; the older checkpoints are kept")
-    ]
+    return ledger, [Say(unwritten(step, error))] if error else []
 
 
 def _count(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
@@ -255,7 +255,7 @@ def _count(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
     timed = ledger.settings.timed_saves and now >= ledger.save_at
     ledger = replace(
         ledger,
-        whole=Whole(vote.step, ledger.free_slot, bound, bool(ledger.settings.directory)),
+        whole=Whole(vote.step, free_slot(ledger.whole), bound, bool(ledger.settings.directory)),
         interval=max(math.ceil(pause_s / (TIME_SHARE * step_s)), 1) if step_s else 1,
         votes={},
         owed=ledger.owed | ledger.votes.keys(),
@@ -289,9 +289,11 @@ def _write(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
 
 
 def _grant(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
-    being_read = ledger.writing and ledger.copying and ledger.writing.whole.slot == ledger.free_slot
+    being_read = (
+        ledger.writing and ledger.copying and ledger.writing.whole.slot == free_slot(ledger.whole)
+    )
     if not ledger.owed or being_read or (ledger.hold and ledger.unsaved):
         return ledger, []
-    grant = Grant(ledger.whole, ledger.free_slot, ledger.interval)
+    grant = Grant(ledger.whole, free_slot(ledger.whole), ledger.interval)
     tells: list[Action] = [Tell(rank, grant) for rank in sorted(ledger.owed)]
     return replace(ledger, owed=frozenset(), hold=False), tells

@@ -1,7 +1,7 @@
 """What one rank's share of a snapshot holds, in memory or on disk."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -43,6 +43,19 @@ class Sharing(msgspec.Struct, frozen=True):
     of: int = 1
     node_rank: int = 0
     nodes: int = 1
+
+
+def pieces_by_tensor(
+    manifests: Mapping[int, Manifest],
+) -> dict[tuple[str, int | None], list[tuple[int, Piece]]]:
+    """By key and, unless it is shared, by whose it is. Each piece is with its holder."""
+    found: dict[tuple[str, int | None], list[tuple[int, Piece]]] = {}
+    for rank, manifest in manifests.items():
+        shared = {info.key for info in manifest.tensors if info.shared}
+        for piece in manifest.pieces:
+            owner = None if piece.key in shared else rank
+            found.setdefault((piece.key, owner), []).append((rank, piece))
+    return found
 
 
 def share_out(tensors: Sequence[tuple[Shape, int]], rank: int, ranks: int) -> list[range]:

@@ -13,20 +13,19 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from regroup.core import ending, in_place, inquiry, stalls, standbys
+from regroup.core import ending, in_place, injection, inquiry, stalls, standbys
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
 from regroup.core.diagnosis import has_failed, is_suspect
 from regroup.core.evidence import RankEvidence, Testimony
-from regroup.core.faults import Plan, arm, fire
+from regroup.core.faults import Plan
 from regroup.core.incident import Incident, Rung
 from regroup.core.node_state import Node, Phase, Rank, Step
-from regroup.core.spec import JobSpec, Place
+from regroup.core.spec import WARNINGS, JobSpec, Place
 from regroup.core.stragglers import Pace
 from regroup.core.text import signal_name
 
-WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 GROUPLESS_AFTER_S = 10.0  # A script that has begun no group by then is taken to need none.
 
 
@@ -46,8 +45,7 @@ def deadline(node: Node) -> float:
     """When the node next needs a Tick."""
     moments = [inquiry.deadline(node), ending.deadline(node)]
     if node.healthy:
-        moments += [node.stock_at, node.arm_at]
-        moments += [plan.due for plan in node.plans if node.armed]
+        moments += [node.stock_at, injection.deadline(node)]
     return min(moments)
 
 
@@ -99,19 +97,19 @@ def _go_cold(node: Node, reason: str) -> Step:
 
 
 def _start(node: Node, place: Place, now: float) -> Step:
-    staying = {i: rank for i, rank in enumerate(node.ranks) if rank.parked and not rank.swept}
+    parked = {i: rank for i, rank in enumerate(node.ranks) if rank.parked and not rank.swept}
     if node.attempt < 0 < place.attempt:  # A spare does not repeat what was done before it came.
         node = replace(node, plans=tuple(replace(plan, fired=1) for plan in node.plans))
     node, kills = standbys.move(node, place)
-    node, forks = standbys.stock(node, (i for i in range(node.spec.nproc) if i not in staying))
-    parked, ranks = dict(node.standbys), []
+    node, forks = standbys.stock(node, (i for i in range(node.spec.nproc) if i not in parked))
+    left, ranks = dict(node.standbys), []
     for local_rank, number in enumerate(range(place.first, place.first + node.spec.nproc)):
-        if old := staying.get(local_rank):
+        if old := parked.get(local_rank):
             evidence = RankEvidence(number, node.host, old.evidence.pid, death=old.evidence.death)
             rank = Rank(old.worker, evidence, old.probes, lessons=old.lessons, inside=old.inside)
             ranks.append(replace(rank, resumed=True))
         else:
-            standby = parked.pop(local_rank)
+            standby = left.pop(local_rank)
             ranks.append(Rank(standby.worker, RankEvidence(number, node.host, standby.pid)))
     starts = [n.StartWorker(r.worker, i, node.cold, r.resumed) for i, r in enumerate(ranks)]
     node = replace(
@@ -119,7 +117,7 @@ def _start(node: Node, place: Place, now: float) -> Step:
         phase=Phase.RUNNING,
         place=place,
         ranks=tuple(ranks),
-        standbys=parked,
+        standbys=left,
         returned=False,
         troubled=False,
         stalls_told=0,
@@ -127,6 +125,7 @@ def _start(node: Node, place: Place, now: float) -> Step:
         verdict=None,
         armed=False,
         arm_at=now + GROUPLESS_AFTER_S if node.plans else math.inf,
+        caught_at=math.inf,
         stock_at=math.inf,
         close_store_at=math.inf,
     )
@@ -253,41 +252,6 @@ def _report_training(node: Node, now: float) -> Step:
     return node, [n.TellJob(p.Training(node.attempt, rung))]
 
 
-def _inject(node: Node, now: float) -> Step:
-    if not node.healthy or not node.plans:
-        return node, []
-    if not node.armed:
-        overdue = now >= node.arm_at
-        node = replace(node, arm_at=math.inf) if overdue else node
-        if not (all(rank.joined for rank in node.ranks) or (overdue and not node.uses_groups)):
-            return node, []
-        plans = tuple(arm(plan, now) for plan in node.plans)
-        node = replace(node, armed=True, arm_at=math.inf, plans=plans)
-    actions: list[n.Action] = []
-    seed = f"{node.spec.cluster.job_id or node.spec.run_id}/{node.attempt}"  # Alike on all nodes.
-    for index, plan in enumerate(node.plans):
-        if now < plan.due:
-            continue
-        plan, number = fire(plan, now, node.place.world_size, seed)
-        node = replace(node, plans=(*node.plans[:index], plan, *node.plans[index + 1 :]))
-        if not 0 <= number - node.place.first < len(node.ranks):
-            continue  # Another node's.
-        rank, kind = node.ranks[number - node.place.first], plan.fault.kind
-        if rank.evidence.testimony.own and rank.evidence.testimony.ended_at is not None:
-            continue  # Its script is over.
-        if not rank.alive or (kind != "kill" and not rank.probes):
-            actions.append(n.Say(f"cannot inject {kind}: rank {number} is not running Python"))
-            continue
-        node = node.having([replace(rank, evidence=replace(rank.evidence, injected=True))])
-        if kind == "kill":
-            actions.append(n.TellKeeper(rank.worker, m.Signal(signal.SIGKILL)))
-        elif kind == "freeze":
-            actions.append(n.TellKeeper(rank.worker, m.Signal(signal.SIGSTOP, rank.probes)))
-        else:
-            actions.append(n.TellProbes(rank.worker, m.Raise() if kind == "raise" else m.Hang()))
-    return node, actions
-
-
 def _report_cleared(node: Node, now: float) -> Step:
     failed_unjudged = node.phase is Phase.RUNNING and node.troubled
     if (
@@ -318,7 +282,8 @@ _RULES: tuple[Callable[[Node, float], Step], ...] = (
     _report_training,
     standbys.restock,
     standbys.teach,
-    _inject,
+    injection.inject,
+    injection.notice_caught,
     stalls.report_stalls,
     stalls.report_pace,
     in_place.report_returned,

@@ -100,6 +100,7 @@ class Node(Record, frozen=True):
     plans: tuple[Plan, ...] = ()
     armed: bool = False
     arm_at: float = math.inf
+    caught_at: float = math.inf  # When an injected exception should long have ended the attempt.
     stock_at: float = math.inf
     remind_at: float = math.inf
     close_store_at: float = math.inf

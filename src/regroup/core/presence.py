@@ -116,17 +116,20 @@ def _note(presence: Presence, event: s.Event, now: float) -> Step:
 
 
 def _told(presence: Presence, fact: p.Fact, now: float) -> Step:
-    if isinstance(fact, p.StopAsked):
-        again = fact.signum == signal.SIGINT and fact in presence.standing
-        if not presence.admitted or again:
-            return _finish(presence, p.Finish("stopped", 128 + fact.signum), now)
-    if isinstance(fact, p.Broken) and not presence.admitted:
-        return _finish(presence, p.Finish("failed", fact.status), now)
+    again = fact == p.StopAsked(signal.SIGINT) and fact in presence.standing
+    if isinstance(fact, p.StopAsked | p.Broken) and (again or not presence.admitted):
+        return _finish(presence, _own_end(fact), now)
     if not presence.admitted:
         return presence, []
     standing = tuple(old for old in presence.standing if type(old) is not type(fact))
     standing += () if isinstance(fact, p.Survey | p.Paces) else (fact,)
     return replace(presence, standing=standing, unsent=(*presence.unsent, fact)), []
+
+
+def _own_end(fact: p.StopAsked | p.Broken) -> p.Finish:
+    if isinstance(fact, p.Broken):
+        return p.Finish("failed", fact.status)
+    return p.Finish("stopped", 128 + fact.signum)
 
 
 def _offer(presence: Presence) -> Presence:
@@ -204,7 +207,7 @@ def _follow(presence: Presence, decision: p.Decision, now: float) -> Step:
                 actions += more
             return _stand(_check_now(presence, now)), actions
         case p.Admitted() if decision.member.name == presence.name:
-            spare: list[s.Action] = [] if presence.view.phase is Phase.WAITING else [s.StandBy()]
+            spare: list[s.Action] = [] if presence.view.phase is Phase.WAITING else [s.Spare()]
             return replace(presence, welcomed=True), [s.Obey(decision), *spare]
         case p.Refused() if decision.node == presence.name:
             return _sever(presence, decision.reason, now)
@@ -213,8 +216,8 @@ def _follow(presence: Presence, decision: p.Decision, now: float) -> Step:
         case p.Dropped() if decision.member.name == presence.name:
             return _evicted(presence, now)
         case p.StartAttempt():
-            stops = (fact for fact in presence.standing if isinstance(fact, p.StopAsked))
-            spare = [] if presence.name in presence.view.seated else [s.StandBy()]
+            stops = (fact for fact in presence.standing if isinstance(fact, p.StopAsked | p.Broken))
+            spare = [] if presence.name in presence.view.seated else [s.Spare()]
             return replace(presence, standing=tuple(stops)), spare if presence.admitted else []
         case p.Release():
             standing = (fact for fact in presence.standing if not isinstance(fact, p.Returned))
@@ -225,9 +228,9 @@ def _follow(presence: Presence, decision: p.Decision, now: float) -> Step:
 
 
 def _evicted(presence: Presence, now: float) -> Step:
-    asked = next((fact for fact in presence.standing if isinstance(fact, p.StopAsked)), None)
-    if asked:
-        return _finish(presence, p.Finish("stopped", 128 + asked.signum), now)
+    for fact in presence.standing:
+        if isinstance(fact, p.StopAsked | p.Broken):
+            return _finish(presence, _own_end(fact), now)
     presence = replace(presence, member=_renamed(presence), lives=presence.lives + 1, job=None)
     presence = replace(presence, ready=False, claimed=False, standing=(), unsent=(), since=now)
     text = "the job has gone on without this node, which was silent too long"

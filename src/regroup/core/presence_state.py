@@ -93,7 +93,7 @@ class Obey(Record, frozen=True):
     decision: p.Decision
 
 
-class StandBy(Record, frozen=True):
+class Spare(Record, frozen=True):
     """The job runs, and this node has no seat in it."""
 
 
@@ -109,5 +109,5 @@ class Exit(Record, frozen=True):
     status: int
 
 
-Action = k.ToLink | Show | Obey | StandBy | Evict | Say | Exit
+Action = k.ToLink | Show | Obey | Spare | Evict | Say | Exit
 Step = tuple[Presence, list[Action]]

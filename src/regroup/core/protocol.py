@@ -154,6 +154,7 @@ class Refused(Record, frozen=True):
 class Dropped(Record, frozen=True):
     member: Member
     signum: int | None = None  # The signal on which it left. None: it fell silent.
+    done: bool = False  # Its ranks had ended.
 
 
 class Remark(Record, frozen=True):

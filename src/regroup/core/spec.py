@@ -1,6 +1,7 @@
 """The frozen description of a job, and the environment that it gives each rank."""
 
 import ipaddress
+import signal
 from collections.abc import Mapping
 from typing import Literal
 
@@ -8,6 +9,7 @@ from regroup.core.faults import Fault
 from regroup.core.record import Record
 
 Mode = Literal["script", "module", "run-path", "program"]
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # A scheduler's. They are passed on, and stop nothing.
 
 
 class Refusal(Exception):

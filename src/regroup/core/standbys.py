@@ -13,6 +13,7 @@ from regroup.core.node_state import Node, Standby, Step
 from regroup.core.spec import Place
 
 STOCK_AFTER_S = 0.3  # Forking standbys sooner would take the cores from the recovery.
+_AFTER_A_DEATH_S = 10.0  # Whatever killed it may kill the next.
 
 
 def stock(node: Node, local_ranks: Iterable[int]) -> Step:
@@ -66,10 +67,10 @@ def hear(node: Node, local_rank: int, message: object, now: float) -> Step:
         standby = replace(node.standbys[local_rank], pid=message.pid)
         return replace(node, standbys={**node.standbys, local_rank: standby}), []
     node, actions = _discard(node, [local_rank])
-    if isinstance(message, m.Unfit):
-        node, said = note_unfit(replace(node, stock_at=now), message.module, message.reason)
-        actions += said
-    return node, actions
+    if not isinstance(message, m.Unfit):
+        return replace(node, stock_at=min(node.stock_at, now + _AFTER_A_DEATH_S)), actions
+    node, said = note_unfit(replace(node, stock_at=now), message.module, message.reason)
+    return node, actions + said
 
 
 def note_unfit(node: Node, module: str, reason: str) -> Step:

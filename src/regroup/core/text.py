@@ -24,6 +24,10 @@ def one_line(text: str) -> str:
     return " ".join(clip(text, MAX_SUMMARY).split())
 
 
+def error_line(error: BaseException) -> str:
+    return one_line(f"{type(error).__name__}: {error}")
+
+
 def plain(text: str) -> str:
     """Show control characters as escapes, so that a terminal does not obey them."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -18,6 +18,7 @@ import psutil
 
 from regroup.core import messages as m
 from regroup.core.evidence import Death
+from regroup.core.spec import WARNINGS
 from regroup.process import linux, signals, tree
 from regroup.process.channel import Channel
 
@@ -95,7 +96,7 @@ class Keeper:
         self._worker_gone = False
         self._spared: list[psutil.Process] = []
         self._spared_until = 0.0
-        self._warned: set[int] = set()  # Those who have had the sweep's SIGTERM.
+        self._termed: set[int] = set()  # Those who have had the sweep's SIGTERM.
         self._kill_at = math.inf
         self._give_up_at = math.inf
         self._warnings: list[tuple[float, m.Warn]] = []
@@ -152,7 +153,7 @@ class Keeper:
             self._agent.send(taken[0])
         if self._gate.ended:
             self._gate.close()
-            for signum in (signal.SIGUSR1, signal.SIGUSR2):
+            for signum in WARNINGS:
                 signals.take_pending(signum)
             for order in self._held:
                 self._obey(order, time.monotonic())
@@ -216,7 +217,7 @@ class Keeper:
             return now + _KILL_AGAIN_S
         if self._worker_gone:
             self._kill_at = min(self._kill_at, now + SWEEP_GRACE_S)
-            new = [process for process in tree.descendants() if process.pid not in self._warned]
-            self._warned.update(process.pid for process in new)
+            new = [process for process in tree.descendants() if process.pid not in self._termed]
+            self._termed.update(process.pid for process in new)
             tree.send(new, signal.SIGTERM, signal.SIGCONT)
         return self._kill_at

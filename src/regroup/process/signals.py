@@ -5,11 +5,11 @@ import os
 import signal
 from collections.abc import Iterable
 
+from regroup.core.spec import WARNINGS
+
 # Slurm sends these to every process of a job. The template, keepers, stores and parked workers
 # block them, which leaves their dispositions as a new interpreter would have them.
-SHIELDED = frozenset(
-    {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-)
+SHIELDED = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *WARNINGS})
 INTERRUPT = signal.SIGRTMAX - 4  # From a probe to its main thread.
 DUMP_STACKS = signal.SIGRTMAX - 3
 
@@ -21,7 +21,7 @@ def take_pending(signum: int) -> bool:
 
 def survive_warnings() -> None:
     """A scheduler sends them to every process, and they end one that has no handler."""
-    for signum in (signal.SIGUSR1, signal.SIGUSR2):
+    for signum in WARNINGS:
         if signal.getsignal(signum) is signal.SIG_DFL:
             with contextlib.suppress(ValueError):  # This is not the main thread.
                 signal.signal(signum, lambda *_: None)

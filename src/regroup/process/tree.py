@@ -56,15 +56,12 @@ def reap() -> tuple[dict[int, int], bool]:
         statuses[pid] = os.waitstatus_to_exitcode(status)
 
 
-def kill_all(timeout_s: float) -> tuple[str, ...]:
-    """Kill and reap every descendant. Returns those that are still there at the timeout."""
+def kill_all(timeout_s: float) -> None:
+    """Kill and reap every descendant, or as many as will go in that time."""
     deadline = time.monotonic() + timeout_s
-    while reap()[1]:
-        if time.monotonic() > deadline:
-            return describe(descendants())
+    while reap()[1] and time.monotonic() <= deadline:
         send(descendants(), signal.SIGKILL)
         time.sleep(0.005)
-    return ()
 
 
 def kill_strays(keeper: int, ours: set[int]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from regroup.comm import flag
+from regroup.core.ledger import unwritten
 from regroup.core.manifest import Sharing
 from regroup.process import lock
 from regroup.state import checkpoint
@@ -66,8 +67,7 @@ class Alone:
             checkpoint.commit_if_complete(draft, self._ranks, self._keep)
         except OSError as error:
             checkpoint.discard(draft)
-            words = f"cannot write the checkpoint of step {step}: {error.strerror}"
-            print(f"regroup: {words}; the older checkpoints are kept", file=sys.stderr)
+            print(f"regroup: {unwritten(step, error.strerror or str(error))}", file=sys.stderr)
 
     def _finish_writing(self) -> None:
         writing, self._writing = self._writing, None

@@ -1,6 +1,5 @@
 """`regroup.Batches`: an ordinary DataLoader that can go on at the same sample."""
 
-import copy
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -8,6 +7,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+
+from regroup.comm import replicas
 
 _EPOCH_STRIDE = 1_000_003  # Seeds that differ by the rank must not meet in later epochs.
 
@@ -40,8 +41,7 @@ class Batches:
             *(g.initial_seed() for g in self._generators[1:]),
         ]
         self._indices = _Indices(loader.batch_sampler)
-        self._loader = copy.copy(loader)
-        vars(self._loader).update(batch_sampler=self._indices, _iterator=None)
+        self._loader = replicas.with_batch_sampler(loader, self._indices)
         self._batches: Iterator[Any] | None = None
 
     def __iter__(self) -> "Batches":

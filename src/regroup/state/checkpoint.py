@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from regroup.comm import private
 from regroup.core.errors import StateError
-from regroup.core.manifest import Manifest, Piece
+from regroup.core.manifest import Manifest, Piece, pieces_by_tensor
 from regroup.process import memory
 from regroup.state import tree
 from regroup.state.capture import Buffer, tensor_in
@@ -194,17 +194,13 @@ def _write_torchs_index(draft: Path, manifests: list[Manifest]) -> None:
         return
     from regroup.comm import dcp  # Slow to import, and of no use to a job that only reads.
 
-    pieces: dict[tuple[str, int | None], list[tuple[str, Piece]]] = {}
-    for rank, manifest in enumerate(manifests):
-        shared = {info.key for info in manifest.tensors if info.shared}
-        for piece in manifest.pieces:
-            owner = None if piece.key in shared else rank
-            pieces.setdefault((piece.key, owner), []).append((f"__{rank}_0.distcp", piece))
+    pieces = pieces_by_tensor(dict(enumerate(manifests)))
     entries, stand_ins = {}, {}
     for rank, manifest in enumerate(manifests):
         for number, info in enumerate(manifest.tensors):
             like = torch.empty(info.shape, dtype=tree.dtype_named(info.dtype), device="meta")
-            found = pieces.get((info.same_as or info.key, None if info.shared else rank), [])
+            held = pieces.get((info.same_as or info.key, None if info.shared else rank), [])
+            found = [(f"__{holder}_0.distcp", piece) for holder, piece in held]
             if rank == 0:
                 stand_ins[number] = like
             if rank == 0 or not info.shared:

@@ -8,8 +8,8 @@ import torch
 
 from regroup.comm import replicas
 from regroup.core.errors import StateError
-from regroup.core.manifest import Manifest, Piece, TensorInfo, overlap
-from regroup.core.text import one_line
+from regroup.core.manifest import Manifest, Piece, TensorInfo, overlap, pieces_by_tensor
+from regroup.core.text import error_line
 from regroup.state import tree
 from regroup.state.parts import Buckets, Part
 
@@ -43,7 +43,7 @@ def restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) ->
         ArithmeticError,
         RecursionError,
     ) as error:
-        words = one_line(f"{type(error).__name__}: {error}")
+        words = error_line(error)
         raise StateError(f"it is malformed, or a part cannot load it ({words})") from error
 
 
@@ -57,12 +57,7 @@ def _restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) -
         raise StateError(f"the saved state has the parts {sorted(theirs)}, and this {sorted(ours)}")
     present = [part for part in parts if part.name in manifest.parts]
     usable = [p for p in present if same_ranks or (p.portable and not isinstance(p, Buckets))]
-    pieces: dict[tuple[str, int | None], list[tuple[int, Piece]]] = {}
-    for writer, written in snapshot.manifests.items():
-        shared = {info.key for info in written.tensors if info.shared}
-        for piece in written.pieces:
-            owner = None if piece.key in shared else writer
-            pieces.setdefault((piece.key, owner), []).append((writer, piece))
+    pieces = pieces_by_tensor(snapshot.manifests)
 
     tensors: dict[str, torch.Tensor] = {}
     copies: list[_Copy] = []

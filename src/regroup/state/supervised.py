@@ -128,10 +128,11 @@ class Supervised:
         self._probe.send(m.AboutState(self._series, message))
 
     def _await_grant(self) -> ledger.Grant:
-        deadline = time.monotonic() + _PEERS_S
+        waited_s = 0.0  # Counted, since a clock would run on while the job is suspended.
         while self._grant is None:
             flag.check()
-            if time.monotonic() > deadline:
+            waited_s += _LOOK_S
+            if waited_s > _PEERS_S:
                 raise WaitTimeout(
                     "the other ranks, or the disk, did not finish a snapshot in an hour"
                 )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from regroup.core import ledger
 from regroup.core import messages as m
-from regroup.core.text import one_line
+from regroup.core.text import error_line, one_line
 from regroup.process.channel import Channel
 from regroup.state import checkpoint
 
@@ -57,7 +57,7 @@ def _words_of(work: Callable[[], None]) -> str:
     try:
         work()
     except Exception as error:
-        return one_line(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}")
+        return one_line(getattr(error, "strerror", None) or error_line(error))
     return ""
 
 

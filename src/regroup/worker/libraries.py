@@ -175,7 +175,10 @@ def import_library(name: str, *companions: str) -> Library:
     modules = {
         key: module
         for key, module in sys.modules.items()
-        if key not in known and key.partition(".")[0] not in shared and module is not None
+        if key not in known
+        and key.partition(".")[0] not in shared
+        and module is not None
+        and not key.startswith("_sysconfigdata_")
     }
     written = {key: value for key, value in os.environ.items() if environment.get(key) != value}
     return Library(name, modules, environment, read, written, list(sys.path))
@@ -185,16 +188,23 @@ def import_library(name: str, *companions: str) -> Library:
 def _noting_reads() -> Iterator[set[str]]:
     read: set[str] = set()
     environ: Any = type(os.environ)
-    original = environ.__getitem__
+    get, iterate = environ.__getitem__, environ.__iter__
+    copying: list[Any] = []
+
+    def iter_(self: Any) -> Iterator[Any]:
+        copying[:] = reversed(list(iterate(self)))
+        return iter(copying[::-1])
 
     def getitem(self: Any, key: Any) -> Any:
         # A copy of the whole environment is no sign that any one variable is used.
-        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
+        if copying and key == copying[-1]:
+            copying.pop()
+        else:
             read.add(os.fsdecode(key))
-        return original(self, key)
+        return get(self, key)
 
-    environ.__getitem__ = getitem
+    environ.__getitem__, environ.__iter__ = getitem, iter_
     try:
         yield read
     finally:
-        environ.__getitem__ = original
+        environ.__getitem__, environ.__iter__ = get, iterate

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from regroup.core.text import one_line
+from regroup.core.text import error_line
 from regroup.worker.libraries import Libraries, import_library
 
 
@@ -31,7 +31,7 @@ def load(names: Sequence[str]) -> Libraries:
         )
     except Exception as error:
         raise Unloadable(
-            f"torch cannot be imported by {sys.executable} ({_words(error)});"
+            f"torch cannot be imported by {sys.executable} ({error_line(error)});"
             " install it there with `pip install torch`",
             1,
         ) from error
@@ -41,7 +41,8 @@ def load(names: Sequence[str]) -> Libraries:
             loaded.append(import_library(name))
         except (Exception, SystemExit) as error:
             raise Unloadable(
-                f"--preload {name}: {_words(error)}; only installed packages can be preloaded", 2
+                f"--preload {name}: {error_line(error)}; only installed packages can be preloaded",
+                2,
             ) from error
         cold_reason = cold_reason or _spoilt(name)
     for variable in os.environ.keys() - environment.keys():
@@ -53,10 +54,6 @@ def load(names: Sequence[str]) -> Libraries:
     gc.freeze()  # Keeps the forks' collections from touching, and so copying, these pages.
     gc.enable()
     return libraries
-
-
-def _words(error: BaseException) -> str:
-    return one_line(f"{type(error).__name__}: {error}")
 
 
 def _spoilt(name: str) -> str:

@@ -203,14 +203,14 @@ class Probe:
                 taken = self._agent.take()
                 if taken is None:
                     return
-                self._obey(*taken)
+                self._obey(taken[0])
             elif busy:
                 self._insist()
             else:
                 for news in (*self._witness.glance(), *self.more_news()):
                     self.send(news)
 
-    def _obey(self, order: m.ToProbe, descriptors: list[int]) -> None:
+    def _obey(self, order: m.ToProbe) -> None:
         match order:
             case m.Ask():
                 if order.deep:

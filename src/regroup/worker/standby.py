@@ -58,7 +58,7 @@ class Learnt(Library):
             getattr(sys, stream).write(text)
 
     def _differs_in(self, variable: str) -> str:
-        return f"its import reads {variable}, which changes between attempts"
+        return _changes(variable)
 
 
 class Standby:
@@ -183,6 +183,10 @@ def _set_environment(wanted: dict[bytes, bytes | None]) -> None:
             os.environb[key] = value
 
 
+def _changes(variable: str) -> str:
+    return f"its import reads {variable}, which changes between attempts"
+
+
 def _objection(learnt: Learnt, setting: Setting) -> str:
     files = map(imports.file_of, learnt.modules)
     own = (path for path in files if os.path.isabs(path) and not imports.is_installed(path))
@@ -190,7 +194,7 @@ def _objection(learnt: Learnt, setting: Setting) -> str:
     if path := next(own, None):
         return f"it imports {path}, which is not installed and may be edited"
     if variable := next((name for name in _PER_ATTEMPT if name in learnt.read), None):
-        return f"its import reads {variable}, which changes between attempts"
+        return _changes(variable)
     if changed := learnt.looked_at & setting.facts:
         return f"its import {_FACTS[min(changed)]}"
     if "logging" in imports.facts():
