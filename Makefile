@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 SEED ?= 0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test test-all lint bench soak
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -15,6 +15,9 @@ demo: .venv/ready
 	@PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: .venv/ready
+	$(BIN)/pytest --numprocesses 2 -m 'not slow'
+
+test-all: .venv/ready
 	$(BIN)/pytest --numprocesses 2
 
 lint: .venv/ready

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from harness import Jobs
 from hypothesis import HealthCheck, settings
@@ -10,6 +12,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell ignores these in what it runs in the background, and jobs would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 @pytest.fixture

@@ -1,19 +1,72 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
+import shlex
 
 import pytest
 from harness import REGROUP, ROOT
 
+from regroup.cli import describe, flags
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks_of(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", ["library", "restartable", "state"])
 def test_the_examples_of_a_page_run(jobs, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    blocks = blocks_of(ROOT / f"docs/{page}.md", "python")
     script = jobs.script(*blocks, "mark(f'ran{RANK}')")
     job = jobs.start(*REGROUP, "--nproc-per-node=2", script, env={"PET_PRELOAD": None}).ends(0)
     assert blocks and job.has("ran0") and job.has("ran1")
+
+
+# What each fragment of that page takes for granted.
+GIVEN = [
+    """
+    import lightning, regroup, torch, transformers
+    from transformers import Trainer
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(8, 4, 4, 1, 1))
+    args = transformers.TrainingArguments("out", use_cpu=True, max_steps=2, report_to="none")
+    dataset = [{"input_ids": [1, 2], "labels": [1, 2]}] * 4
+    """,
+    """
+    from torch.utils.data import DataLoader, DistributedSampler
+    class Model(lightning.LightningModule, torch.nn.Linear):
+        def training_step(self, batch):
+            self.trainer.should_stop = True
+            return (self.weight * batch).sum()
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+    data = torch.randn(64, 1)
+    model, loader = Model(1, 1), DataLoader(data, 16)
+    """,
+    """
+    from accelerate import Accelerator
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    loss_of = lambda batch: model(batch).square().mean()
+    """,
+]
+
+
+@pytest.mark.slow
+def test_the_frameworks_fragments_run(jobs):
+    blocks = blocks_of(ROOT / "docs/frameworks.md", "python")
+    parts = [part for pair in zip(GIVEN, blocks, strict=True) for part in pair]
+    assert jobs.run(*parts, "mark(f'step{RANK}', step)").ends(0).fact("step1") == 999
+
+
+def test_every_command_line_of_regroup_run_is_accepted():
+    text = "".join(block for page in PAGES for block in blocks_of(page, "sh"))
+    lines = re.findall(r"regroup run (.*)", text.replace("\\\n", ""))
+    assert len(lines) > 5
+    for line in lines:
+        words = ["--nproc-per-node=4", *shlex.split(line, comments=True)]
+        assert describe.describe(*flags.parse(words, {}), {})[1] == [], line
 
 
 def test_links():

@@ -26,8 +26,8 @@ def client(request):
         server = host(socket.create_server(("127.0.0.1", 0)).detach())
         port = server.port
     ours = uuid.uuid4().hex
-    yield lambda job=ours: connect(
-        ClusterSpec(request.param, (("127.0.0.1", port),), job, node_timeout_s=2)
+    yield lambda job=ours, timeout_s=100: connect(
+        ClusterSpec(request.param, (("127.0.0.1", port),), job, node_timeout_s=timeout_s)
     )
     del server
 
@@ -78,13 +78,13 @@ def test_each_senders_posts_are_collected_in_order(client):
 
 
 def test_a_claim_lasts_while_it_is_renewed_and_never_less_than_the_timeout(client):
-    steady, silent, polite, observer = (client() for _ in range(4))
+    steady, silent, polite, observer = (client(timeout_s=5) for _ in range(4))
     names = ["steady", "silent", "polite", "unknown"]
     began = time.monotonic()
     steady.renew("steady"), silent.renew("silent"), polite.renew("polite")
     polite.retire("polite")
     assert observer.alive(names) == {"steady", "silent"} and not observer.is_deserted()
     wait_until(lambda: steady.renew("steady") or observer.alive(names) == {"steady"}, "its end")
-    assert time.monotonic() - began >= 2
+    assert time.monotonic() - began >= 5
     silent.renew("silent")
     assert observer.alive(["silent"]) == {"silent"}

@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from nodes import MEETING, TIMEOUT, await_death, kill, same_incidents, signal_all
 
 
@@ -34,6 +35,7 @@ def test_the_job_shrinks_and_grows_and_only_a_loss_spends_the_budget(nodes):
     assert [(i["attempt"], i["kind"]) for i in job.end(host, back)] == [(2, "node-lost")]
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_node_of_an_elastic_job_leaves_all_their_grace(nodes, etcd):
     handler = "signal.signal(signal.SIGTERM, lambda *_: mark(f'heard{RANK}'))\n"
     job = nodes(handler, MEETING, "mark(f'saved{RANK}')", nnodes="1:2", etcd=etcd())
@@ -46,6 +48,7 @@ def test_a_signal_to_every_node_of_an_elastic_job_leaves_all_their_grace(nodes, 
     assert job.all[0].has("saved0") and job.all[0].has("saved1")
 
 
+@pytest.mark.slow
 def test_a_node_that_keeps_being_the_culprit_is_swapped(nodes):
     faulty = """
     until("go")
@@ -62,6 +65,7 @@ def test_a_node_that_keeps_being_the_culprit_is_swapped(nodes):
     assert len(job.end(host, bad, spare)) == 3 and "is swapped for a spare" in bad.err
 
 
+@pytest.mark.slow
 def test_parked_ranks_keep_their_process_with_a_spare_and_not_with_another_size(nodes):
     body = MEETING.replace("{ATTEMPT}", "{regroup.attempt()}").replace("\n", "\n    ")
     script = f"import regroup\n@regroup.restartable\ndef main():{body}\nmain()\n"
@@ -94,6 +98,7 @@ def test_with_etcd_the_job_outlives_its_leader_and_a_member_of_etcd(nodes, etcd)
     assert cluster.count_keys() == 0
 
 
+@pytest.mark.slow
 def test_a_node_that_wakes_after_the_end_leaves_and_the_id_can_be_used_again(nodes, etcd):
     job = nodes(MEETING, nnodes="1:2", restarts=1, etcd=etcd(), flags=[TIMEOUT])
     job.several(2)
@@ -108,6 +113,7 @@ def test_a_node_that_wakes_after_the_end_leaves_and_the_id_can_be_used_again(nod
     assert job.end(*job.several(2)) == []
 
 
+@pytest.mark.slow
 def test_a_job_whose_nodes_were_all_killed_is_replaced_by_the_next_with_its_id(nodes, etcd):
     job = nodes(MEETING, etcd=etcd(), flags=[TIMEOUT])
     old = job.several(2)

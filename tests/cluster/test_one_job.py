@@ -15,6 +15,7 @@ mark(f"{sys.argv[1]}{RANK}", {name: os.environ[name] for name in names.split()})
 """
 
 
+@pytest.mark.slow
 def test_nodes_of_different_sizes_give_their_ranks_torchruns_environment(nodes, jobs):
     job = nodes(PLACES, static=True)
     second = job.start("--node-rank=1", ranks=1, arguments=["ours"])
@@ -51,6 +52,7 @@ def test_a_failure_reaches_nodes_that_run_no_collective_and_spends_one_budget(no
     )
 
 
+@pytest.mark.slow
 def test_the_first_to_fail_is_blamed_whatever_the_nodes_clocks_say(nodes):
     ahead = ("unshare", "--time", "--monotonic=100000")
     if subprocess.run([*ahead, "true"], capture_output=True).returncode:
@@ -150,7 +152,7 @@ def test_keepers_stop_the_ranks_of_a_frozen_agent_which_later_joins_again(nodes)
     assert (incident["kind"], incident["ranks"], incident["victims"]) == ("node-lost", [1], [0])
 
 
-@pytest.mark.parametrize("engine", ["c10d", "etcd"])
+@pytest.mark.parametrize("engine", [pytest.param("c10d", marks=pytest.mark.slow), "etcd"])
 def test_a_job_that_is_suspended_whole_goes_on(nodes, jobs, request, engine):
     etcd = request.getfixturevalue("etcd")() if engine == "etcd" else None
     job = nodes(MEETING, flags=[TIMEOUT], etcd=etcd)
@@ -166,6 +168,7 @@ def test_a_job_that_is_suspended_whole_goes_on(nodes, jobs, request, engine):
     assert job.end(*both) == []
 
 
+@pytest.mark.slow
 def test_a_link_that_is_killed_is_replaced(nodes):
     job = nodes(MEETING, restarts=1)
     both = job.several(2)

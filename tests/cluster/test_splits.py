@@ -1,5 +1,6 @@
 """Hosts in network namespaces, with a network that fails."""
 
+import pytest
 from nodes import MEETING, TIMEOUT, await_death
 
 LAN = {"GLOO_SOCKET_IFNAME": "lan"}
@@ -19,6 +20,7 @@ def test_only_the_side_with_the_engine_trains_and_the_other_comes_back(nodes, et
     assert [incident["kind"] for incident in job.end(other, cut_off)] == ["node-lost"]
 
 
+@pytest.mark.slow
 def test_lost_packets_are_no_incident_and_a_node_out_of_reach_exits(nodes, jobs, network):
     lan = network(2)
     job = nodes(MEETING, nnodes="1:2", restarts=1, flags=[TIMEOUT], env=LAN)

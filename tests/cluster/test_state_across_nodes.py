@@ -3,6 +3,7 @@
 import json
 import signal
 
+import pytest
 from nodes import TIMEOUT, kill, signal_all
 from training import TRAINING
 
@@ -25,6 +26,11 @@ def paused(job, attempt, ranks):
     return [marks[job.fact(f"seat{attempt}-{rank}")] for rank in range(ranks)]
 
 
+def resumes_at(job, attempt, step):
+    """The last vote may still have been on its way."""
+    return job.fact(f"first{attempt}-0")[0] in (step - 1, step)
+
+
 def test_ddp_loses_no_work_with_a_rank_or_with_either_node(nodes, jobs, etcd):
     env = settings(faults={"0": [2, "snapshot", 3, "kill"]}, pauses={"1": 6, "2": 9})
     job = nodes(SEAT, TRAINING, restarts=3, flags=[TIMEOUT], env=env, etcd=etcd())
@@ -36,10 +42,11 @@ def test_ddp_loses_no_work_with_a_rank_or_with_either_node(nodes, jobs, etcd):
         kill(lost)
     for node in job.all:
         assert node.process.poll() == -signal.SIGKILL or node.ends(0)
-    assert [job.fact(f"first{attempt}-0")[0] for attempt in (1, 2, 3)] == [2, 6, 9]
+    assert all(map(resumes_at, [job] * 3, (1, 2, 3), (2, 6, 9)))
     assert [job.fact(f"end{rank}") for rank in range(3)] == unbroken(jobs, 3)
 
 
+@pytest.mark.slow
 def test_ddp_shrinks_and_grows_from_memory_and_its_checkpoint_is_whole(nodes, jobs):
     steps = {"every": 1, "directory": "kept", "save_every": 1000}
     env = settings(pauses={"0": 4, "1": 8}, steps=steps)
@@ -49,7 +56,7 @@ def test_ddp_shrinks_and_grows_from_memory_and_its_checkpoint_is_whole(nodes, jo
     kill(other)
     paused(job, 1, 1)
     job.start().ends(0)
-    assert [job.fact(f"first{attempt}-0")[0] for attempt in (1, 2)] == [4, 8]
+    assert resumes_at(job, 1, 4) and resumes_at(job, 2, 8)
     assert (
         job.fact("first2-1") == job.fact("first2-0") and "is of 2 ranks, not 1" in host.ends(0).err
     )
@@ -57,6 +64,7 @@ def test_ddp_shrinks_and_grows_from_memory_and_its_checkpoint_is_whole(nodes, jo
     assert [later.fact(f"end{rank}") for rank in (0, 1)] == [job.fact(f"end{r}") for r in (0, 1)]
 
 
+@pytest.mark.slow
 def test_shards_go_through_the_directory_and_a_polite_node_has_them_written_first(nodes, jobs):
     steps = {"every": 1, "directory": "kept", "save_every": 4}
     faults, pauses = {"0": [1, "backward", 2, "raise"]}, {"1": 6, "2": 7}
@@ -73,7 +81,7 @@ def test_shards_go_through_the_directory_and_a_polite_node_has_them_written_firs
     polite.signal(signal.SIGTERM)
     for node in (host, *spares):
         node.ends(143 if node is polite else 0)
-    assert job.fact("first1-0")[0] in (1, 2) and host.err.count("went with a node") == 1
+    assert resumes_at(job, 1, 2) and host.err.count("went with a node") == 1
     assert [job.fact(f"first{attempt}-0")[0] for attempt in (2, 3)] == [4, 7]
     assert [job.fact(f"end{rank}") for rank in (0, 1)] == unbroken(jobs, 2, fsdp=True)
 
@@ -98,6 +106,7 @@ def test_a_schedulers_warning_writes_a_checkpoint_and_storage_has_to_be_shared(n
     assert "has to be shared storage" in host.ends(0).err and other.ends(0)
 
 
+@pytest.mark.slow
 def test_losing_a_node_whose_ranks_are_done_is_no_incident(nodes):
     script = """
     import regroup, torch.distributed as dist

@@ -38,6 +38,7 @@ def test_launchers_that_do_not_belong_are_told_why(nodes, jobs):
     assert job.end(*both) == []
 
 
+@pytest.mark.slow
 def test_a_node_rank_that_is_used_twice(nodes):
     job = nodes(MEETING, static=True, flags=[TIMEOUT])
     both = job.start(), job.start("--node-rank=1")
@@ -47,6 +48,7 @@ def test_a_node_rank_that_is_used_twice(nodes):
     assert job.end(*both) == []
 
 
+@pytest.mark.slow
 def test_a_node_that_never_starts_is_named(nodes):
     job = nodes("", nnodes=3, static=True, flags=["--rdzv-conf=timeout=12"])
     for node in (job.start(), job.start("--node-rank=2")):
@@ -54,6 +56,7 @@ def test_a_node_that_never_starts_is_named(nodes):
 
 
 @pytest.mark.parametrize("backend", ["c10d", "etcd"])
+@pytest.mark.slow
 def test_an_endpoint_that_cannot_be_reached(nodes, backend):
     flags = (f"--rdzv-backend={backend}", "--rdzv-conf=join_timeout=10,is_host=0")
     job = nodes("")

@@ -129,6 +129,7 @@ if ATTEMPT == 0:
 """
 
 
+@pytest.mark.slow
 def test_restarts_in_place_change_nothing(jobs):
     job = jobs.run(LIBRARIES, CALLBACKS, IN_PLACE, restarts=30).ends(0)
     for name in ("trainer", "trainer-early", "lightning", "lightning-workers", "accelerate"):

@@ -83,6 +83,7 @@ def rows(job):
     return [re.split("  +", line) for line in job.out.splitlines()[1:]]
 
 
+@pytest.mark.slow
 def test_a_script_that_never_ends_recovers_from_each_fault(jobs):
     faults = " ".join(f"--inject {kind}:after=0.2" for kind in ("raise", "kill", "hang", "freeze"))
     job = start(

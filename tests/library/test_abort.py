@@ -253,6 +253,7 @@ def test_the_users_sockets_and_files_are_never_touched(jobs):
     )
 
 
+@pytest.mark.slow
 def test_cycles_with_the_abort_at_random_moments_leave_nothing(jobs):
     start_ranks(
         jobs,

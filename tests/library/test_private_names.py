@@ -16,7 +16,15 @@ DEVELOPED_ON = "2.13"
 newest = pytest.mark.skipif(torch.__version__ < DEVELOPED_ON, reason="older ones lack some")
 SOURCE = ROOT / "src/regroup"
 # Python's own, and those of the optional libraries.
-NOT_TORCHS = {"_exit", "_getframe", "_replace", "_asdict", "_fields", "_current_frames"}
+NOT_TORCHS = {
+    "_exit",
+    "_getframe",
+    "_replace",
+    "_asdict",
+    "_get_values",
+    "_fields",
+    "_current_frames",
+}
 NOT_TORCHS |= {"_current_exceptions", "_register_atexit", "_run_module_as_main", "_children"}
 
 
@@ -56,6 +64,7 @@ def test_only_comm_reaches_for_private_attributes():
     assert found == set()
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_without_any_of_them(jobs):
     job = jobs.run(
         """

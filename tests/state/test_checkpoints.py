@@ -207,6 +207,7 @@ class Payload:
 def test_loading_runs_no_code_even_with_checksums_to_match(tmp_path, name):
     run(tmp_path, 1)
     folder, payload = tmp_path / "step-00000001", pickle.dumps(Payload(tmp_path / "ran"), 2)
+    payload = payload.ljust((folder / name).stat().st_size, b"\0")
     index = json.loads((folder / "regroup.json").read_text())
     index["crc32"][name] = zlib.crc32(payload)
     (folder / name).write_bytes(payload)

@@ -42,6 +42,7 @@ def test_bit_for_bit_after_faults_on_every_rung(jobs, fsdp):
     assert {incident["recovery"] for incident in job.incidents} == {"in-process", "warm"}
 
 
+@pytest.mark.slow
 def test_cold_restarts_at_the_default_interval_too(jobs):
     unbroken = ends_of(train(jobs, ranks=2).ends(0), 2)
     faults = {"0": [0, "backward", 7, "kill"]}
@@ -68,7 +69,9 @@ def test_a_stop_and_a_spent_budget_leave_checkpoints_that_later_jobs_resume(jobs
     assert last.fact("first0-0")[0] == 9 and ends_of(last) == unbroken
 
 
-@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp2"])
+@pytest.mark.parametrize(
+    "fsdp", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["ddp", "fsdp2"]
+)
 def test_another_number_of_ranks_and_torchs_own_tools(jobs, fsdp):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
@@ -86,6 +89,7 @@ def test_another_number_of_ranks_and_torchs_own_tools(jobs, fsdp):
     assert "of 3 ranks, not 2" in second.err and "the random generators" in second.err
 
 
+@pytest.mark.slow
 def test_under_torchrun_it_works_from_the_directory_alone(jobs):
     unbroken = ends_of(train(jobs, ranks=2).ends(0), 2)
     env = {"SETTINGS": json.dumps({"stop": 5, "steps": {"directory": "kept"}})}

@@ -111,7 +111,7 @@ class Stage:
             if drill.is_up_again(story) and not up_at:
                 up_at, downtime = now, duration(story.incidents[0].downtime_s)
                 say(f"{turn} up again after {downtime}; watching it train")
-            if ended or len(story.incidents) > 1 or heard.no_fault():
+            if ended or len(story.incidents) > 1 or heard.refused():
                 return story
             if not up_at and now > deadline:
                 return story
@@ -154,17 +154,21 @@ class _Remarks:
 
     def __init__(self, log: BinaryIO, fault: Fault) -> None:
         self._log = log
-        self._words = [
-            f"regroup: {words}".encode()
-            for words in (f"--inject {fault.kind} did not fire", f"cannot inject {fault.kind}")
-        ]
+        self._overtaken = f"regroup: --inject {fault.kind} did not fire".encode()
+        self._refused = f"regroup: cannot inject {fault.kind}".encode()
         self._tail = b""
-        self._found = False
+        self._found: set[bytes] = set()
+
+    def refused(self) -> bool:
+        return self._refused in self._read_on()
 
     def no_fault(self) -> bool:
-        while not self._found and (more := self._log.read(1 << 20)):
+        return bool(self._read_on())
+
+    def _read_on(self) -> set[bytes]:
+        while more := self._log.read(1 << 20):
             self._tail = self._tail[-100:] + more
-            self._found = any(words in self._tail for words in self._words)
+            self._found |= {w for w in (self._overtaken, self._refused) if w in self._tail}
         return self._found
 
 

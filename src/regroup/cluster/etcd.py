@@ -27,6 +27,7 @@ class EtcdEngine:
         self._cluster = cluster
         self._prefix = f"/regroup/{urllib.parse.quote(cluster.job_id, safe='')}/"
         self._clients = [_client(cluster, *endpoint) for endpoint in cluster.endpoints]
+        self._patience_s = self._least_s = max(cluster.node_timeout_s / 5, 1.0)
         self._lease: tuple[str, str] | None = None  # Whose it is, and its id.
         self.get("charter")
         endpoint = self._clients[0].host, self._clients[0].port
@@ -114,11 +115,17 @@ class EtcdEngine:
         """Of the member that last answered, and failing that of each other in turn."""
         for _ in self._clients:
             client = self._clients[0]
+            client.timeout = self._patience_s
             try:
-                return client.post(client.get_url(path), json=request)
+                answer = client.post(client.get_url(path), json=request)
             except _ERRORS as error:
                 failure = error
                 self._clients.append(self._clients.pop(0))
+            else:
+                self._patience_s = self._least_s
+                return answer
+        # Or a large record, or a slow etcd, would never get through.
+        self._patience_s = min(2 * self._patience_s, 8 * self._least_s)
         raise Unavailable(_words(failure)) from failure
 
     def _watch(self, span: dict[str, str]) -> Iterator[list[Any]]:
@@ -150,7 +157,6 @@ def _client(cluster: ClusterSpec, host: str, port: int) -> Etcd3Client:
         cluster.ca_cert,
         cluster.key,
         cluster.cert,
-        timeout=cluster.node_timeout_s / 5,
         api_path="/v3/",
     )
     client.session.trust_env = False  # A proxy for the internet is no way to the cluster's etcd.
