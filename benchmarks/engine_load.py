@@ -51,8 +51,7 @@ def engine_load(runs: int, sizes: Sequence[int] = SIZES) -> Listing:
             " the leader from its box. A restart lasts from the fault until every node has read"
             f" that the job has recovered; all nodes share {CROWDS + 1} processes on this machine."
             " Imaginary ranks send no tracebacks or scenes, so real ones send more bytes.",
-            "The extrapolation is linear, but for the bytes: every node reads the list of all"
-            " seats, so it is the bytes per node that grow linearly.",
+            "The extrapolation is linear. When seats change, every node also reads the whole list.",
             f"Renewals and checks are under `--node-timeout {NODE_TIMEOUT_S}`. Each node makes one"
             f" of each {1 / RENEW_EVERY:g} times per timeout, and the leader and its deputy check"
             " up to 10 times a second. They are extrapolated by that rule, which at the default"
@@ -79,7 +78,7 @@ def _far(sizes: Sequence[int], loads: Sequence[Load]) -> Load:
     return Load(
         line([load.operations for load in loads]),
         line([load.requests for load in loads]),
-        FAR * line([load.megabytes / size for size, load in zip(sizes, loads, strict=True)]),
+        line([load.megabytes for load in loads]),
         loads[-1].claims_per_s + (FAR - sizes[-1]) * _claims_per_s(NODE_TIMEOUT_S),
         (),
     )
