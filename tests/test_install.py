@@ -35,3 +35,11 @@ def test_the_example_learns_through_a_kill(jobs):
     ).ends(0)
     losses = [float(loss) for loss in re.findall(r"loss\s+([\d.]+)", job.out)]
     assert losses[-1] < losses[0] and job.incident["recovery"] == "warm"
+
+
+def test_a_python_without_memfd_create_as_condas_are(jobs):
+    (jobs.folder / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)")
+    script = (
+        "import regroup\nassert not hasattr(os, 'memfd_create')\nlist(regroup.State().steps(2))"
+    )
+    jobs.run(script, ranks=1, env={"PYTHONPATH": str(jobs.folder)}).ends(0)

@@ -13,6 +13,7 @@ from regroup.core.evidence import RankEvidence
 from regroup.core.spec import JobSpec, Place
 from regroup.core.story import Story
 from regroup.core.text import clip
+from regroup.process import linux
 from regroup.process.channel import Channel
 
 
@@ -49,7 +50,7 @@ class Queries:
 
     def _send_story(self, channel: Channel) -> None:
         try:
-            with open(os.memfd_create("regroup-story"), "wb") as file:
+            with open(linux.memfd("regroup-story"), "wb") as file:
                 file.write(msgspec.json.encode(self._story()))
                 file.seek(0)
                 self._answer(channel, (), file.fileno())

@@ -7,14 +7,14 @@ from regroup.core import messages as m
 from regroup.core.membership import Seats, index_of, world_size
 from regroup.core.parcels import Chunk, Want
 from regroup.core.whereabouts import Kept, Source, sources
-from regroup.process import memory
+from regroup.process import linux, memory
 from regroup.process.channel import close_all
 
 _CHUNK = 4 << 20
 
 
 def _new() -> int:
-    return os.memfd_create("regroup-snapshot")
+    return linux.memfd("regroup-snapshot")
 
 
 class Shelf:

@@ -2,6 +2,7 @@
 
 import socket
 
+import torch
 from torch.distributed import TCPStore
 
 from regroup.process.channel import Channel
@@ -13,7 +14,12 @@ def host(listener_fd: int) -> TCPStore:
     address, port = listener.getsockname()[:2]
     address = "127.0.0.1" if address in ("::", "0.0.0.0") else address  # For its own client.
     return TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.8",  # Before that it cannot take over a listener.
     )
 
 

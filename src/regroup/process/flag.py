@@ -4,6 +4,8 @@ import ctypes
 import mmap
 import os
 
+from regroup.process import linux
+
 _WORDS = mmap.PAGESIZE // 4
 
 
@@ -15,7 +17,7 @@ class FlagPage:
     """
 
     def __init__(self, fd: int | None = None) -> None:
-        self.fd = os.memfd_create("regroup-flag") if fd is None else fd
+        self.fd = linux.memfd("regroup-flag") if fd is None else fd
         os.ftruncate(self.fd, mmap.PAGESIZE)
         self._map = mmap.mmap(self.fd, mmap.PAGESIZE)
         self.words = memoryview(self._map).cast("I")

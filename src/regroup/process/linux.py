@@ -14,6 +14,7 @@ from regroup.process.channel import close_all
 libc = ctypes.CDLL(None, use_errno=True)
 
 _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -99,3 +100,11 @@ def allow_all_descriptors() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def memfd(name: str) -> int:
+    """Not `os.memfd_create`, which the Pythons of conda lack: they are built for an older libc."""
+    fd: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd

@@ -5,12 +5,13 @@ import os
 import sys
 from typing import Any
 
+from regroup.process import linux
 from regroup.process.signals import DUMP_STACKS
 
 
 def catch() -> int:
     """For a fatal signal, and for the agent's request. Returns the file's descriptor."""
-    dumps, pid, enable = os.memfd_create("regroup-stacks"), os.getpid(), faulthandler.enable
+    dumps, pid, enable = linux.memfd("regroup-stacks"), os.getpid(), faulthandler.enable
     enable(dumps)
     faulthandler.register(DUMP_STACKS, dumps)
 
