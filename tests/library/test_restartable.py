@@ -154,7 +154,9 @@ def test_faults_during_a_recovery_and_of_every_kind(jobs):
         @regroup.restartable
         def main():
             attempt = regroup.attempt()
+            mark(f"inside{attempt}-{RANK}")
             if (attempt, RANK) == (1, 0):
+                until("inside1-1")
                 raise OSError("before the group is built")
             join()
             try:

@@ -27,6 +27,13 @@ FEATURES: dict[str, tuple[str, list[str]]] = {
         "a hang on Gloo is explained by stacks alone",
         ["torch:_C._distributed_c10d._dump_fr_trace_json"],
     ),
+    "slate": (
+        "a restartable function is restarted in a new process",
+        [
+            "torch:_C._clear_DTensor_sharding_propagator_cache",
+            "torch:_C._distributed_c10d._dump_fr_trace_json",
+        ],
+    ),
     "forks": (
         "a library that touches CUDA at import may go unnoticed",
         ["torch:cuda._is_in_bad_fork"],
@@ -64,7 +71,8 @@ def lacks(feature: str, thing: object = None) -> bool:
     if feature not in _known:
         names = missing(feature, thing)
         _known[feature] = bool(names)
-        if names and os.environ.get("LOCAL_RANK", "0") == "0":
+        # From a copy: the template would take a read for one of torch's, and start workers cold.
+        if names and os.environ.copy().get("LOCAL_RANK", "0") == "0":
             name = names[0].rpartition(":")[2].lstrip(".")
             print(f"regroup: this torch has no {name}; {FEATURES[feature][0]}", file=sys.stderr)
     return _known[feature]
