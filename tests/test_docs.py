@@ -28,20 +28,22 @@ GIVEN = [
     """
     import lightning, regroup, torch, transformers
     from transformers import Trainer
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(8, 4, 4, 1, 1))
+    config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
+    model = transformers.GPT2LMHeadModel(config)
     args = transformers.TrainingArguments("out", use_cpu=True, max_steps=2, report_to="none")
     dataset = [{"input_ids": [1, 2], "labels": [1, 2]}] * 4
     """,
     """
     from torch.utils.data import DataLoader, DistributedSampler
-    class Model(lightning.LightningModule, torch.nn.Linear):
+    class Model(lightning.LightningModule):
         def training_step(self, batch):
             self.trainer.should_stop = True
             return (self.weight * batch).sum()
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
     data = torch.randn(64, 1)
-    model, loader = Model(1, 1), DataLoader(data, 16)
+    model, loader = Model(), DataLoader(data, 16)
+    model.weight = torch.nn.Parameter(torch.ones(1))
     """,
     """
     from accelerate import Accelerator
