@@ -1,18 +1,15 @@
 """Strike a job with random faults, one after another, and tabulate what came of it."""
 
-import os
 import random
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 from benchmarks import chaos_checks as checks
 from benchmarks.chaos_checks import Strike
 from benchmarks.chaos_faults import Fault
 from benchmarks.chaos_rig import Ended, Hung, Rig
-from benchmarks.harness import MB, Listing, met, spread
+from benchmarks.harness import MB, Listing, busy_loops, met, spread
 
 CALM_STEPS = 4  # A failure that comes back before any progress is backed off.
 LATEST_S = 0.1  # A few steps, so that a fault falls anywhere in one.
@@ -37,7 +34,7 @@ def soak(
             if number == count // 10:
                 early = checks.sizes(rig)
             if overload and number == 2 * count // 5:
-                busy.enter_context(_busy_loops())
+                busy.enter_context(busy_loops())
             if number == 3 * count // 5:
                 busy.close()
             rig.pause(chance.uniform(0, LATEST_S))
@@ -102,19 +99,6 @@ def soak(
         rows.append([label, figure, "0", met(found == [])])
         notes += [f"{label}: {words}" for words in (found or [])[:MOST_NOTES]]
     return Listing(title, rows, notes=notes)
-
-
-@contextmanager
-def _busy_loops() -> Iterator[None]:
-    spin = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): pass"
-    command = [sys.executable, "-c", spin, str(os.getpid())]
-    loops = [subprocess.Popen(command) for _ in os.sched_getaffinity(0)]
-    try:
-        yield
-    finally:
-        for loop in loops:
-            loop.kill()
-            loop.wait()
 
 
 def _fault_row(fault: Fault, strikes: Sequence[Strike], rig: Rig) -> list[str]:

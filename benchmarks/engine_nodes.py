@@ -61,7 +61,7 @@ class Node:
         member = membership.Member(
             name, host, number, spec.nproc, hosts_engine=hosts, terms=spec.terms, arguments="0" * 16
         )
-        self.presence = presence.new_presence(spec, member, time.monotonic())
+        self.presence = s.new_presence(spec, member, time.monotonic())
         self.wake_at = math.inf
         self._crowd = crowd
         self._link = link.Link(lambda news: crowd.inbox.put((number, news)), hosts, crowd.connect)

@@ -1,10 +1,7 @@
 """How soon a hang gets its verdict, what watching costs, and that healthy jobs are left alone."""
 
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 
 from benchmarks.catalogue import Trial, trying
 from benchmarks.harness import (
@@ -13,6 +10,7 @@ from benchmarks.harness import (
     BenchmarkError,
     Listing,
     bounded,
+    busy_loops,
     cpu_s,
     met,
     running,
@@ -33,7 +31,6 @@ PER_SECOND = 1000
 SIMULATED_RANKS = 16384
 HEALTHY_S = 900
 LAST_STEP_S = 300  # The healthy job's longest: four pauses of 70 s.
-BUSY_LOOPS = 2
 
 
 def hang_times(runs: int) -> Listing:
@@ -136,7 +133,7 @@ def _diagnosis_time_s(ranks: Sequence[RankEvidence], blamed: int | None) -> floa
 def healthy(runs: int) -> Listing:
     patience_s = HEALTHY_S + LAST_STEP_S
     with (
-        _busy_loops(patience_s),
+        busy_loops(),
         running(REGROUP, "healthy.py", str(HEALTHY_S), ranks=RANKS, report=True) as job,
     ):
         if job.status(patience_s) is None:
@@ -146,20 +143,7 @@ def healthy(runs: int) -> Listing:
         notes = notes or [f"It finished {job.result('steps')} steps."]
     return Listing(
         f"healthy: {HEALTHY_S / 60:.3g} minutes of uneven steps and long pauses; "
-        f"{RANKS} ranks beside {BUSY_LOOPS} busy loops",
+        f"{RANKS} ranks beside a busy loop for each core",
         [["Incidents; the first ends the job", str(len(incidents)), "0", met(not incidents)]],
         notes=notes,
     )
-
-
-@contextmanager
-def _busy_loops(lifetime_s: int) -> Iterator[None]:
-    # The alarm ends a loop whose benchmark was killed.
-    code = f"import signal\nsignal.alarm({lifetime_s})\nwhile True: pass"
-    loops = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(BUSY_LOOPS)]
-    try:
-        yield
-    finally:
-        for loop in loops:
-            loop.kill()
-            loop.wait()

@@ -189,6 +189,20 @@ def running(
             job.end()
 
 
+@contextmanager
+def busy_loops() -> Iterator[None]:
+    """One for each core. They also end if this process is killed."""
+    spin = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): pass"
+    command = [sys.executable, "-c", spin, str(os.getpid())]
+    loops = [subprocess.Popen(command) for _ in os.sched_getaffinity(0)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
+
+
 def threads_of(processes: Iterable[psutil.Process]) -> set[Path]:
     return {thread for each in processes for thread in Path(f"/proc/{each.pid}/task").iterdir()}
 

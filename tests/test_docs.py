@@ -9,6 +9,7 @@ from harness import REGROUP, ROOT
 from regroup.cli import describe, flags
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FRAGMENTS = ("README.md", "docs/kernels.md")
 
 
 def blocks_of(page, language):
@@ -23,7 +24,19 @@ def test_the_examples_of_a_page_run(jobs, page):
     assert blocks and job.has("ran0") and job.has("ran1")
 
 
-# What each fragment of that page takes for granted.
+def test_the_fragments_of_the_readme_and_of_the_kernels_page_run(jobs):
+    """With a model where the one has dots, and the host where the other has a GPU."""
+    given = """
+    import regroup, torch, torch.distributed as dist
+    linear, device, launch_receive = torch.nn.Linear(1, 1), "cpu", print
+    """
+    [readme], [kernels] = (blocks_of(ROOT / page, "python") for page in FRAGMENTS)
+    readme = readme.replace("= ...", "= linear, {}").replace("...", "mark(f'step{step}')")
+    kernels = kernels.replace("nccl", "gloo").replace("device_address(device)", "address")
+    assert jobs.run(given, readme, "main()\n", kernels, ranks=1).ends(0).has("step999")
+
+
+# What each fragment of the frameworks' page takes for granted.
 GIVEN = [
     """
     import lightning, regroup, torch, transformers

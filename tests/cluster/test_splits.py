@@ -1,5 +1,8 @@
 """Hosts in network namespaces, with a network that fails."""
 
+import re
+import subprocess
+
 import pytest
 from nodes import MEETING, TIMEOUT, await_death
 
@@ -32,3 +35,61 @@ def test_lost_packets_are_no_incident_and_a_node_out_of_reach_exits(nodes, jobs,
     await_death(job.fact("up0-1")["pid"])
     assert "has been out of reach for" in other.ends(1).err
     assert job.seats(1, 1) == [host] and len(job.end(host)) == 1
+
+
+@pytest.fixture
+def pair(nodes, network):
+    """Two hosts that meet in a TCPStore on the first."""
+
+    def start(script):
+        lan = network(2)
+        job = nodes(script, flags=[TIMEOUT], env=LAN)
+        job.flags.append(f"--rdzv-endpoint={lan.address(0)}:29400")
+        both = [job.start(inside=lan.enter(host)) for host in range(2)]
+        assert job.seats(0, 2) == both
+        return lan, *both
+
+    return start
+
+
+def connections(lan, host, pid):
+    """The two ports of each of that process's."""
+    table = subprocess.check_output([*lan.enter(host), "ss", "-Htnp"], text=True)
+    rows = (line.split() for line in table.splitlines() if f"pid={pid}," in line)
+    return [tuple(end.rpartition(":")[2] for end in row[3:5]) for row in rows]
+
+
+def idle(lan, ports):
+    """Those of the second host's that have sent nothing for a node timeout."""
+
+    def quiet_ms(port):
+        facts = subprocess.check_output([*lan.enter(1), "ss", "-Htni", f"sport = :{port}"])
+        return int(re.search(rb"lastsnd:(\d+)|$", facts)[1] or 0)
+
+    return [pair for pair in ports if quiet_ms(pair[0]) > 3000]
+
+
+def forget(lan, host, ports):
+    """As a firewall does with connections that it takes for dead."""
+    both_ways = ", ".join(f"{near} . {far}, {far} . {near}" for near, far in ports)
+    lan.cut(host, f"tcp sport . tcp dport {{ {both_ways} }}")
+
+
+@pytest.mark.slow
+def test_votes_that_are_silently_dropped_end_the_attempt(pair):
+    loop = "import regroup\nfor _ in regroup.State().steps(10**9, every=1):"
+    lan, host, other = pair(MEETING.replace("while True:", loop))
+    forget(lan, 1, other.wait_for(lambda: connections(lan, 1, other.pid), "a connection"))
+    assert "lost contact with each other" in host.ends(1).incident["summary"]
+    assert other.ends(1).incidents == host.incidents
+
+
+@pytest.mark.slow
+def test_a_node_whose_log_is_silently_dropped_exits_though_its_claim_holds(pair):
+    lan, host, other = pair(MEETING)
+    [link] = other.named("link")
+    ports = connections(lan, 1, link.pid)
+    other.wait_for(lambda: len(idle(lan, ports)) == len(ports) - 1, "all but the claim's to rest")
+    forget(lan, 1, idle(lan, ports))
+    assert "is gone" in other.ends(1).err
+    assert host.ends(1).incident["kind"] == "node-lost"

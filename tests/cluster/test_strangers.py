@@ -33,6 +33,10 @@ def test_launchers_that_do_not_belong_are_told_why(nodes, jobs):
         "the script with other arguments": job.start(arguments=["--lr=2"]),
         "has another REGROUP_SECRET": job.start(env={"REGROUP_SECRET": "guess"}),
     }
+    newer = "from regroup.core import protocol\nprotocol.VERSION = 99"
+    (jobs.folder / "newer").mkdir()
+    (jobs.folder / "newer/sitecustomize.py").write_text(newer)
+    refused["speaks regroup's protocol version 99"] = job.start(env={"PYTHONPATH": "newer"})
     for words, node in refused.items():
         assert words in node.ends(1).err
     assert job.end(*both) == []

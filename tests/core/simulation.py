@@ -22,6 +22,7 @@ class Simulation:
         self.now = 0.0
         self.log = []  # (time, action or decision)
         self.living, self.parked = set(), set()
+        self.writing = False
         self.feed(m.Loaded())
 
     def feed(self, event):
@@ -48,12 +49,12 @@ class Simulation:
                 if isinstance(decision, p.StartAttempt):
                     decision = membership.place(decision.seats, 0, decision.attempt, 0)
                 events.append(decision)
+            if self.node.saving and not self.writing and not events:
+                events.append(n.WritesDone())
 
     def fact_of(self, action):
         if isinstance(action, n.Announce):
             return p.Ready(self.member)
-        if isinstance(action, n.FinishSettling):
-            return p.Settled(action.settle.attempt, action.settle.save)
         return action.fact if isinstance(action, n.TellJob) else None
 
     @property

@@ -78,8 +78,8 @@ def test_errors_that_come_after_the_verdict_are_added():
 
 
 def test_the_scripts_own_network_error_is_no_loss_of_contact():
-    assert nature_of(["builtins.ConnectionResetError"], "Connection reset by peer") == "own"
-    assert nature_of(["builtins.RuntimeError"], "download: Connection closed") == "own"
+    assert nature_of(ConnectionResetError("Connection reset by peer")) == "own"
+    assert nature_of(RuntimeError("download: Connection closed")) == "own"
 
 
 def test_text():

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from regroup.core import claims, membership, presence
 from regroup.core import linkage as k
-from regroup.core import membership, presence
 from regroup.core import presence_state as s
 from regroup.core import protocol as p
 from regroup.core.evidence import Death, RankEvidence
@@ -25,7 +25,7 @@ class Launcher:
     def __init__(self, world, number):
         self.world = world
         member = Member(f"n{number}", pid=number, node_rank=number, terms=world.spec.terms)
-        self.state = presence.new_presence(world.spec, member, world.now)
+        self.state = s.new_presence(world.spec, member, world.now)
         self.status = None
         self.inbox, self.outbox = deque([s.Available()]), deque()
         self.frozen = self.cut = self.lagging = False
@@ -56,7 +56,7 @@ class Launcher:
         elif self.inbox or presence.deadline(self.state) <= world.now - self.slept_s:
             event = self.inbox.popleft() if self.inbox else s.Tick()
             if isinstance(event, k.Renewed):
-                self.hold = max(self.hold, event.at + presence.HOLD * TIMEOUT_S)
+                self.hold = max(self.hold, event.at + claims.HOLD * TIMEOUT_S)
             self.state, actions = presence.decide(self.state, event, world.now - self.slept_s)
             for action in actions:
                 self.carry_out(action)

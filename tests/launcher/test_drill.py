@@ -13,7 +13,7 @@ from regroup.core import drill
 from regroup.core.drill import Run
 from regroup.core.faults import Fault
 from regroup.core.incident import Incident
-from regroup.core.story import Story
+from regroup.core.story import Injection, Story
 from regroup.report.drill import explanation
 
 KILLED = Incident(kind="signal", rank=1, summary="", injected=True, downtime_s=0.1)
@@ -21,8 +21,11 @@ OWN = Incident(kind="exception", rank=0, summary="KeyError: 'x'", downtime_s=0.1
 DOWN = replace(KILLED, downtime_s=None)
 
 
-def story(*incidents, attempts=2, outcome="running"):
-    return Story(run_id="", incidents=incidents, attempts=attempts, outcome=outcome)
+def story(*incidents, fired=True, attempts=2, outcome="running"):
+    injections = (Injection(0, "kill", 1, fired),)
+    return Story(
+        run_id="", incidents=incidents, attempts=attempts, outcome=outcome, injections=injections
+    )
 
 
 @pytest.mark.parametrize(
@@ -32,7 +35,7 @@ def story(*incidents, attempts=2, outcome="running"):
         ("recovered", Run(story(DOWN, outcome="succeeded"))),
         ("wrong-verdict", Run(story(replace(OWN, kind="signal")))),
         ("wrong-verdict", Run(story(replace(KILLED, kind="exit")))),
-        ("own-failure", Run(story(OWN), fired=False)),
+        ("own-failure", Run(story(OWN, fired=False))),
         ("own-failure", Run(story(OWN, KILLED))),
         ("failed-again", Run(story(KILLED, OWN))),
         ("not-restarted", Run(story(DOWN, attempts=1, outcome="failed"))),
@@ -40,8 +43,8 @@ def story(*incidents, attempts=2, outcome="running"):
         ("not-stopped", Run(story(KILLED), stopped=False)),
         ("leftovers", Run(story(KILLED), left=("pid 7",))),
         ("unnoticed", Run(story())),
-        ("ended-early", Run(story(outcome="succeeded"), fired=False)),
-        ("not-injected", Run(story(), fired=False)),
+        ("ended-early", Run(story(outcome="succeeded", fired=False))),
+        ("not-injected", Run(story(fired=False))),
         ("not-started", Run(story(attempts=0))),
     ],
 )

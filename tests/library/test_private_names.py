@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+import sys
 
 import pytest
 import torch
@@ -88,3 +89,7 @@ def test_a_job_goes_on_without_any_of_them(jobs):
     assert (job.incident["rank"], job.incident["recovery"]) == (1, "cold")
     assert job.has("step1-5") and not job.has("step1-2") and "has no _moved; groups" in job.err
     assert (jobs.folder / "kept/step-00000006/regroup.json").exists()
+
+
+def test_torch_wraps_the_excepthook_under_this_name(things):
+    assert sys.excepthook.__name__ == private.EXCEPTHOOK

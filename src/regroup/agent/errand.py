@@ -3,6 +3,9 @@
 import queue
 import threading
 from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Errands:
@@ -30,3 +33,12 @@ class Errands:
             if errand is None:
                 return
             errand()
+
+
+def within(timeout_s: float, errand: Callable[[], T]) -> T | None:
+    """Its result, or None if that takes longer."""
+    results: list[T] = []
+    thread = threading.Thread(target=lambda: results.append(errand()), daemon=True)
+    thread.start()
+    thread.join(timeout_s)
+    return next(iter(results), None)

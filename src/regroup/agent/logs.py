@@ -16,7 +16,11 @@ class RankFiles(NamedTuple):
 
     stdout: str = ""
     stderr: str = ""
-    error: str = ""
+    folder: str = ""
+
+    @property
+    def error(self) -> str:
+        return self.folder and os.path.join(self.folder, "error.json")
 
 
 class Teed(NamedTuple):
@@ -48,22 +52,17 @@ class LogFolders:
                 " name another folder with --log-dir"
             ) from error
 
-    def open_attempt(self, place: Place) -> tuple[list[RankFiles], list[Teed]]:
-        """Makes the folders and files, so that a worker never fails for want of them."""
+    def name_attempt(self, place: Place) -> tuple[list[RankFiles], list[Teed]]:
+        """Each worker makes its own, so that a file server cannot hold the agent up."""
         spec, logs = self._spec, self._spec.logs
         if not self.root:
             return [RankFiles()] * spec.nproc, []
         folder = os.path.join(self.root, f"attempt_{place.attempt}")
-        os.makedirs(folder, exist_ok=True)
         filters = {1: logs.stdout_filters, 2: logs.stderr_filters}
         filtered = {fd: os.path.join(folder, f"filtered_{name}.log") for fd, name in _STREAMS}
-        for fd, path in filtered.items():
-            if filters[fd]:
-                open(path, "ab").close()
         files, teed = [], []
         for rank in range(spec.nproc):
             home = os.path.join(folder, str(rank))
-            os.makedirs(home, exist_ok=True)
             shown = logs.console_ranks is None or rank in logs.console_ranks
             prefix = string.Template(logs.prefix).safe_substitute(
                 role_name=spec.role, local_rank=rank, rank=place.first + rank
@@ -73,11 +72,10 @@ class LogFolders:
                 path = "" if shown else os.devnull
                 if (logs.redirects[rank] | logs.tee[rank]) & fd:
                     path = os.path.join(home, f"{name}.log")
-                    open(path, "ab").close()
                 if logs.tee[rank] & fd and shown:
                     teed.append(Teed(path, fd, prefix, filters[fd], filtered[fd]))
                 paths.append(path)
-            files.append(RankFiles(paths[0], paths[1], os.path.join(home, "error.json")))
+            files.append(RankFiles(paths[0], paths[1], home))
         return files, teed
 
     def close(self) -> None:

@@ -16,8 +16,8 @@ from regroup.agent.output import Output
 from regroup.agent.ports import Listeners
 from regroup.agent.ranks import Ranks
 from regroup.agent.switchboard import Switchboard
+from regroup.core import claims, injection, membership, node, presence, seal
 from regroup.core import linkage as k
-from regroup.core import membership, node, presence, seal
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import presence_state as s
@@ -58,7 +58,7 @@ class Agent:
         self._clock = Clock()
         self._news: deque[s.Event] = deque()
         self._status: int | None = None
-        self._presence = presence.new_presence(spec, _member(spec, listeners), self._clock.now())
+        self._presence = s.new_presence(spec, _member(spec, listeners), self._clock.now())
         self._board = board = Switchboard()
         board.watch(signals, self._take_signals)
         hear = self._news.append
@@ -84,15 +84,14 @@ class Agent:
         return self._status
 
     def close(self) -> None:
-        for plan in self.ranks.node.plans:
-            if not plan.fired:
-                self._output.say(f"--inject {plan.fault.kind} did not fire: the job ended first")
+        for line in injection.unfired(self.ranks.node):
+            self._output.say(line)
         tree.kill_all(_EXIT_S)
 
     def _take(self, news: s.Event) -> None:
         cluster = self._spec.cluster
         if isinstance(news, k.Renewed):
-            self.ranks.hold(news.at + presence.HOLD * cluster.node_timeout_s)
+            self.ranks.hold(news.at + claims.HOLD * cluster.node_timeout_s)
         self._presence, actions = presence.decide(self._presence, news, self._clock.now())
         name = self._presence.name
         if self._presence.welcomed or self._presence.end:

@@ -1,4 +1,4 @@
-"""All that the agent shows and writes. But for making log folders, it is off the loop."""
+"""All that the agent shows and writes. Once the job runs, it is off the loop."""
 
 import contextlib
 import os
@@ -49,14 +49,7 @@ class Output:
 
     def open_attempt(self, place: Place) -> None:
         self._first = place.first
-        try:
-            self.rank_files, teed = self.folders.open_attempt(place)
-        except OSError as error:
-            self.say(
-                f"cannot make the log folders of attempt {place.attempt} in {self.folders.root}"
-                f" ({error.strerror}); its output goes to the console"
-            )
-            self.rank_files, teed = [RankFiles()] * self._spec.nproc, []
+        self.rank_files, teed = self.folders.name_attempt(place)
         self._console.add(lambda: self._follow(teed))
 
     def show(self, decision: p.Decision) -> None:

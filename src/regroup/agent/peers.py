@@ -15,6 +15,7 @@ from regroup.agent.switchboard import Switchboard
 from regroup.core import seal
 from regroup.core.membership import Seats
 from regroup.core.parcels import Body, Parcel, Sealed
+from regroup.process import sockets
 from regroup.process.channel import MAX_MESSAGE, Channel, decoder
 
 _GREETING = 2048  # Bytes that are read from a connection before it has shown a seal.
@@ -25,11 +26,13 @@ class Peers:
     def __init__(
         self,
         listener: socket.socket | None,
+        silence_s: float,
         board: Switchboard,
         deliver: Callable[[Parcel], None],
         on_broken: Callable[[], None],
         on_stranger: Callable[[], None],
     ) -> None:
+        self._silence_s = silence_s
         self._board = board
         self._deliver = deliver
         self._on_broken = on_broken
@@ -82,6 +85,7 @@ class Peers:
             self._on_broken()
             return
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sockets.end_when_silent(sock.fileno(), self._silence_s)
         sock.setblocking(False)
         sock.connect_ex(address)
         channel = self._board.connect(sock, Sealed, lambda *_: None, self._on_broken)

@@ -1,7 +1,6 @@
 """A node's ranks: the node's machine, with the hands that carry out what it says."""
 
 import os
-import signal
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -17,13 +16,14 @@ from regroup.agent.stores import Stores
 from regroup.agent.switchboard import Switchboard
 from regroup.agent.template import Template
 from regroup.agent.workers import Workers
+from regroup.core import custody, leaving, membership, node
 from regroup.core import linkage as k
-from regroup.core import membership, node
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import presence_state as s
 from regroup.core import protocol as p
-from regroup.core.spec import WARNINGS, JobSpec, rank_environment
+from regroup.core.spec import JobSpec, rank_environment
+from regroup.core.story import Injection
 from regroup.process import channel, linux
 
 
@@ -44,7 +44,6 @@ class Ranks:
         self._output = output
         self._hear = hear
         self._events: deque[n.Event] = deque()
-        self._settling: p.Settle | None = None
         self._oom_kills = 0
         self._held_until: float | None = None
         self.post = post = self._events.append
@@ -57,6 +56,7 @@ class Ranks:
         self._stores = Stores(spec, listeners.store, template, board, self._store_lost)
         self.snapshots = Snapshots(
             listeners.peers,
+            leaving.OUT_OF_REACH * spec.cluster.node_timeout_s,
             template,
             board,
             self._tell_rank,
@@ -71,9 +71,8 @@ class Ranks:
         """Take every event that has come."""
         while self._events:
             self._take(self._events.popleft())
-        if self._settling and not self.snapshots.writing:
-            settle, self._settling = self._settling, None
-            self._hear(s.Tell(p.Settled(settle.attempt, settle.save)))
+        if self.node.saving and not self.snapshots.writing:
+            self._take(n.WritesDone())
 
     def obey(self, decision: p.Decision, name: str) -> None:
         if isinstance(decision, p.StartAttempt):
@@ -82,7 +81,7 @@ class Ranks:
             if index is not None:
                 self.post(membership.place(seats, index, decision.attempt, decision.store_port))
         elif isinstance(decision, p.Dropped):
-            self.snapshots.note_dropped(decision.member.name)
+            self.snapshots.tell(custody.Dropped(decision.member.name, self.snapshots.writing))
         else:
             self.post(decision)
 
@@ -97,25 +96,9 @@ class Ranks:
             self.workers.tell_keeper(worker, m.Hold(self._held_until + self._clock.behind_s))
 
     def _take(self, event: n.Event) -> None:
-        self._note_for_snapshots(event)
         self.node, actions = node.decide(self.node, event, self._clock.now())
         for action in actions:
             self._carry_out(action)
-
-    def _note_for_snapshots(self, event: n.Event) -> None:
-        if isinstance(event, n.Signalled):
-            if event.signum in WARNINGS:  # A scheduler's time is nearly up.
-                self.snapshots.flush()
-            elif event.signum == signal.SIGINT and self._settling:
-                self.snapshots.abandon("Ctrl-C")
-        elif isinstance(event, n.FromWorker) and isinstance(event.message, m.AboutState | m.Died):
-            for local_rank, rank in enumerate(self.node.ranks):
-                if rank.worker != event.worker or rank.swept or self.node.evicted:
-                    continue
-                if isinstance(event.message, m.AboutState):
-                    self.snapshots.hear(local_rank, event.message)
-                elif not rank.parked:
-                    self.snapshots.rank_died(local_rank)
 
     def _tell_rank(self, local_rank: int, message: m.ToProbe) -> None:
         self.workers.tell_probes(self.node.ranks[local_rank].worker, message)
@@ -158,10 +141,10 @@ class Ranks:
                 self._hear(s.Tell(action.fact))
             case n.Announce():
                 self._hear(s.Available())
-            case n.FinishSettling():
-                self._settling = action.settle
-                if action.settle.save and self.node.place.node_rank == 0:
-                    self.snapshots.flush()
+            case n.TellCustody():
+                self.snapshots.tell(action.event)
+            case Injection():
+                self._hear(action)
             case n.Say():
                 self._output.say(action.text, once=action.once)
 
@@ -175,6 +158,7 @@ class Ranks:
             {os.fsencode(name): os.fsencode(value) for name, value in variables.items()},
             os.fsencode(files.stdout),
             os.fsencode(files.stderr),
+            os.fsencode(files.folder),
             action.cold,
             spec.cpus[action.local_rank] if spec.cpus else (),
         )

@@ -4,11 +4,13 @@ import contextlib
 import math
 import selectors
 import socket
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from regroup.process.channel import Channel
 
+T = TypeVar("T")
 OnMessage = Callable[[Any, list[int]], None]
 
 
@@ -37,6 +39,23 @@ class Switchboard:
 
         self.watch(channel, on_ready)
         return channel
+
+    def aside(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        """Do work that may block for ever on a thread, and `then` back on the loop."""
+        ours, theirs = socket.socketpair()
+        results: list[T] = []
+
+        def run() -> None:
+            with theirs:
+                results.append(work())
+
+        def on_done() -> None:
+            self._selector.unregister(ours)
+            ours.close()
+            then(results[0])
+
+        self.watch(ours, on_done)
+        threading.Thread(target=run, daemon=True).start()
 
     def send(self, channel: Channel, message: Any, descriptors: tuple[int, ...] = ()) -> None:
         if not channel.ended:

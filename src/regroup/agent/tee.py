@@ -20,6 +20,8 @@ class Tail:
         self._filters = [os.fsencode(text) for text in teed.filters]
         self._offset = 0
         self._partial = b""
+        if self._filters:
+            self._keep(b"")
 
     def copy(self, last: bool = False) -> None:
         """Up to where the file ends now, so that a rank that never pauses cannot keep us here."""
@@ -31,6 +33,8 @@ class Tail:
                 ):
                     self._offset += len(data)
                     self._take(data)
+        except FileNotFoundError:
+            pass  # The rank has yet to make it.
         except OSError as error:
             self._complain(f"cannot read the logs for --tee: {error.strerror}")
         if last and self._partial:
@@ -46,11 +50,15 @@ class Tail:
         except OSError as error:
             self._complain(f"cannot write to the console ({error.strerror}); the logs go on")
         if matches := [line for line in lines if any(text in line for text in self._filters)]:
-            try:
-                with open(self._teed.filtered_path, "ab") as file:
-                    file.write(self._prefixed(matches))
-            except OSError as error:
-                self._complain(f"cannot write the filtered log: {error.strerror}")
+            self._keep(self._prefixed(matches))
+
+    def _keep(self, matches: bytes) -> None:
+        try:
+            os.makedirs(os.path.dirname(self._teed.filtered_path), exist_ok=True)
+            with open(self._teed.filtered_path, "ab") as file:
+                file.write(matches)
+        except OSError as error:
+            self._complain(f"cannot write the filtered log: {error.strerror}")
 
     def _prefixed(self, lines: list[bytes]) -> bytes:
         return b"".join(self._prefix + line + b"\n" for line in lines)

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from regroup.agent.errand import within
 from regroup.agent.examine import Examination
 from regroup.agent.switchboard import Switchboard
 from regroup.agent.template import Template
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import stacks
-from regroup.core.evidence import Death, Testimony
+from regroup.core.evidence import Death, Raised, Testimony
 from regroup.core.status import Query
 from regroup.core.text import MAX_TRACEBACK, clip
 from regroup.process import linux, tree
@@ -24,6 +25,8 @@ from regroup.process.flag import FlagPage
 from regroup.report.files import read_error_file
 
 _MAX_DUMP = 1 << 20
+_READ_S = 1.0
+_READ_AGAIN_S = 10.0
 
 
 @dataclass
@@ -62,6 +65,7 @@ class Workers:
         self._board = board
         self._post = post
         self._workers: dict[int, _Worker] = {}
+        self._read_again_at = 0.0
         listener.setblocking(False)
         board.watch(listener, self._accept)
 
@@ -145,7 +149,7 @@ class Workers:
             self._board.drain(probe.channel)
         if death.status == 0:
             return death
-        if not worker.explained and (raised := read_error_file(worker.error_file, death.at)):
+        if not worker.explained and (raised := self._recorded(worker.error_file, death.at)):
             status = death.status if death.status > 0 else None
             self._post(n.FromWorker(number, m.Testified(Testimony(raised=raised, status=status))))
         dump = b"" if worker.dumps is None else _tail(worker.dumps)
@@ -153,6 +157,15 @@ class Workers:
         stack = stacks.show(stacks.read_dump(crash, current=True))
         out_of_memory = death.status == -signal.SIGKILL and linux.oom_kills() > worker.oom_kills
         return replace(death, stack=clip(stack, MAX_TRACEBACK), out_of_memory=out_of_memory)
+
+    def _recorded(self, path: str, at: float) -> Raised | None:
+        """A file server that does not answer holds the loop up once, however many ranks die."""
+        if not path or time.monotonic() < self._read_again_at:
+            return None
+        answer = within(_READ_S, lambda: [read_error_file(path, at)])
+        if answer is None:
+            self._read_again_at = time.monotonic() + _READ_AGAIN_S
+        return answer[0] if answer else None
 
     def _forget(self, number: int) -> None:
         worker = self._workers.pop(number)

@@ -1,6 +1,5 @@
-"""The agent's side of its writers, one for each State, and the locks on their directories."""
+"""The agent's side of its writers, one for each State."""
 
-import os
 import socket
 from collections.abc import Callable
 
@@ -8,7 +7,6 @@ from regroup.agent.switchboard import Switchboard
 from regroup.agent.template import Template
 from regroup.core import ledger
 from regroup.core import messages as m
-from regroup.process import lock
 from regroup.process.channel import Channel
 
 
@@ -24,13 +22,6 @@ class Writers:
         self._hear = hear
         self._channels: dict[str, Channel] = {}
         self._owed: dict[str, int] = {}  # Orders that each has yet to finish.
-        self._locks: dict[bytes, int | None] = {}
-
-    def claim(self, directory: bytes, job: str) -> None:
-        """StateError if the directory cannot be had."""
-        directory = directory and os.path.realpath(directory)
-        if directory and self._locks.get(directory) is None:
-            self._locks[directory] = lock.claim(os.fsdecode(directory), job)
 
     def order(self, series: str, order: m.ToWriter) -> None:
         if series not in self._channels or self._channels[series].ended:

@@ -108,10 +108,8 @@ def _run_all(stage: Stage, spec: JobSpec, folder: Path) -> list[Finding]:
     faults = drill.plan(spec.faults, spec.nproc)
     findings: list[Finding] = []
     for number, fault in enumerate(faults, 1):
-        if any(finding.result in ("own-failure", "not-started") for finding in findings):
-            findings.append(Finding(fault, "not-run"))
-        elif spec.nproc == 1 and drill.needs_peers(fault):
-            findings.append(Finding(fault, "needs-peers"))
+        if finding := drill.passed_over(fault, spec.nproc, findings):
+            findings.append(finding)
         else:
             turn = f"[{number}/{len(faults)}]"
             say(f"{turn} {name_fault(fault)}, {fault.after_s:g} s into training")

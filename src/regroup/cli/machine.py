@@ -83,4 +83,6 @@ def ask_devices(flag: str, *question: str) -> Any:
     )
     if answer.returncode:
         raise Refusal(f"{flag}: {(answer.stderr.splitlines() or ['torch failed'])[-1]}")
+    notices = (line for line in answer.stderr.splitlines(True) if line.startswith("regroup: "))
+    sys.stderr.writelines(notices)
     return json.loads(answer.stdout.splitlines()[-1])

@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import psutil
 
@@ -26,6 +25,7 @@ from regroup.report.drill import name_verdict
 from regroup.report.reading import Unreadable, read_report
 from regroup.report.words import duration
 
+_RUN = (sys.executable, "-m", "regroup", "run")
 _POLL_S = 0.05
 _ASK_EVERY_S = 0.5
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -56,44 +56,30 @@ class Stage:
 
     def run(self, fault: Fault, stem: Path, turn: str) -> drill.Run:
         report, log, parent = stem.with_suffix(".json"), stem.with_suffix(".log"), os.getpid()
-        own = [
-            f"--inject={fault.kind}:rank={fault.rank},after={fault.after_s}",
-            f"--report={report}",
-        ]
-        with log.open("ab") as output, log.open("rb") as reader:
+        own = f"--inject={fault.kind}:rank={fault.rank},after={fault.after_s}", f"--report={report}"
+        with log.open("ab") as output:
             launcher = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "regroup",
-                    "run",
-                    *self._flags,
-                    *own,
-                    "--",
-                    *self._spec.command,
-                ],
+                [*_RUN, *self._flags, *own, "--", *self._spec.command],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
                 preexec_fn=lambda: linux.die_with_parent(parent),
             )
-            heard = _Remarks(reader, fault)
             try:
-                story = self._follow(launcher, fault, report, heard, turn)
+                story = self._follow(launcher, fault, report, turn)
             finally:
                 try:
                     stopped = self._stop(launcher)
                 finally:
                     left = self._sweep(launcher)
-            return drill.Run(story, not heard.no_fault(), left, stopped)
+            return drill.Run(story, left, stopped)
 
     def _follow(
         self,
         launcher: "subprocess.Popen[bytes]",
         fault: Fault,
         report: Path,
-        heard: "_Remarks",
         turn: str,
     ) -> Story:
         """The story so far, once the job has ended, has shown enough, or has taken too long."""
@@ -111,7 +97,7 @@ class Stage:
             if drill.is_up_again(story) and not up_at:
                 up_at, downtime = now, duration(story.incidents[0].downtime_s)
                 say(f"{turn} up again after {downtime}; watching it train")
-            if ended or len(story.incidents) > 1 or heard.refused():
+            if ended or drill.has_gone_wrong(story):
                 return story
             if not up_at and now > deadline:
                 return story
@@ -147,29 +133,6 @@ class Stage:
         select.select([self._signals], [], [], _POLL_S)
         for signum in self._signals.take():
             raise Interrupted(signum)
-
-
-class _Remarks:
-    """The report does not say that a fault was never delivered; the launcher's output does."""
-
-    def __init__(self, log: BinaryIO, fault: Fault) -> None:
-        self._log = log
-        self._overtaken = f"regroup: --inject {fault.kind} did not fire".encode()
-        self._refused = f"regroup: cannot inject {fault.kind}".encode()
-        self._tail = b""
-        self._found: set[bytes] = set()
-
-    def refused(self) -> bool:
-        return self._refused in self._read_on()
-
-    def no_fault(self) -> bool:
-        return bool(self._read_on())
-
-    def _read_on(self) -> set[bytes]:
-        while more := self._log.read(1 << 20):
-            self._tail = self._tail[-100:] + more
-            self._found |= {w for w in (self._overtaken, self._refused) if w in self._tail}
-        return self._found
 
 
 def _read(report: Path) -> Story | None:

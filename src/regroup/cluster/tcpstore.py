@@ -10,7 +10,9 @@ from datetime import timedelta
 from torch.distributed import DistStoreError, TCPStore
 
 from regroup.cluster.engine import Gone, Refused, Unavailable, entry_key
+from regroup.core.leaving import OUT_OF_REACH
 from regroup.core.spec import ClusterSpec
+from regroup.process import sockets
 
 _CONNECT_S = 30.0
 _WAIT = timedelta(hours=1)
@@ -36,6 +38,9 @@ class TCPStoreEngine:
         except (OSError, RuntimeError) as error:
             raise Unavailable(getattr(error, "strerror", None) or str(error)) from error
         self._store.set_timeout(_WAIT)
+        # The log's connection only listens, and would never learn that a firewall has forgotten it.
+        for fd, _ in sockets.connected_to(cluster.endpoints[0][1]):
+            sockets.end_when_silent(fd, (OUT_OF_REACH + 1) * cluster.node_timeout_s)
 
     def get(self, key: str) -> bytes | None:
         with self._talking():
@@ -107,6 +112,6 @@ class TCPStoreEngine:
             yield
         except RuntimeError as error:
             raise Gone(
-                f"{self._cluster.where} is gone, with the launcher that hosted it; for a job that"
-                " outlives any one node, use --rdzv-backend etcd"
+                f"{self._cluster.where} is gone, with the launcher that hosted it or the way to it;"
+                " for a job that outlives any one node, use --rdzv-backend etcd"
             ) from error

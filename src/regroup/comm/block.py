@@ -76,14 +76,9 @@ def finish(
         return
     groups.tear_down(f"{type(error).__name__} was raised")
     # An abort reaches a collective as a broken connection, and may not reach the work at all.
-    cut_off = isinstance(error, RuntimeError) and _is_lost_contact(error)
+    cut_off = error is not None and nature_of(error) in ("lost-contact", "timed-out")
     if aborted and (cut_off or error is None):
         raise Aborted(current.reason) from error
-
-
-def _is_lost_contact(error: RuntimeError) -> bool:
-    types = [f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__]
-    return nature_of(types, str(error)[:4000]) in ("lost-contact", "timed-out")
 
 
 def _check_backend(backend: Any) -> None:

@@ -10,13 +10,16 @@ import sys
 
 import torch
 
+from regroup.comm import private
+
 
 def count(kind: str) -> int:
     if kind == "auto":
         if torch.accelerator.is_available():
             return torch.accelerator.device_count()
         return len(os.sched_getaffinity(0))
-    if kind not in ("gpu", "xpu", torch._C._get_privateuse1_backend_name()):
+    plug_in = None if private.lacks("device-names") else torch._C._get_privateuse1_backend_name()
+    if kind not in ("gpu", "xpu", plug_in):
         raise ValueError("give a number, or one of cpu, gpu, xpu and auto")
     module = torch.get_device_module("cuda" if kind == "gpu" else kind)
     if not module.is_available():
@@ -28,6 +31,8 @@ def cpus(mode: str, ranks: int) -> list[list[int]]:
     """The cores near each rank's GPU, by torchrun's own rules."""
     if torch.cuda.device_count() < ranks:
         raise ValueError("it binds each rank to the cores near its GPU, and there are too few GPUs")
+    if private.lacks("numa"):
+        return []
     from torch.numa import binding
 
     options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))

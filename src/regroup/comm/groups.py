@@ -121,7 +121,7 @@ def _forget() -> None:
 
 def restore_excepthook() -> None:
     """Every `init_process_group` wraps it once more, to add the rank to each line."""
-    while getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
+    while getattr(sys.excepthook, "__name__", "") == private.EXCEPTHOOK:
         hook = sys.excepthook
         cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
         if "old_hook" not in cells:

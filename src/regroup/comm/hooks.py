@@ -135,4 +135,5 @@ def _install() -> None:
 
 if not private.lacks("groups"):
     private.lacks("recorder")
+    private.lacks("loader-stacks")
     _install()

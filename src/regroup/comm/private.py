@@ -4,6 +4,11 @@ import importlib
 import os
 import sys
 
+# Functions that are looked for in stacks.
+LOADER_WAIT = "_try_get_data"
+LOADER_LOOP = "_worker_loop"
+EXCEPTHOOK = "_distributed_excepthook"  # What `init_process_group` wraps around the script's.
+
 _C10D = "torch.distributed.distributed_c10d"
 _REGISTRIES = "pg_names pg_map pg_group_ranks pg_backend_config pg_to_tag tags_to_pg group_count"
 
@@ -45,6 +50,21 @@ FEATURES: dict[str, tuple[str, list[str]]] = {
             "torch:_C._remove_worker_pids",
             "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
         ],
+    ),
+    "loader-stacks": (
+        "a hang in a loader's worker is shown without that worker's stack",
+        [
+            f"torch.utils.data.dataloader:_MultiProcessingDataLoaderIter.{LOADER_WAIT}",
+            f"torch.utils.data._utils.worker:{LOADER_LOOP}",
+        ],
+    ),
+    "device-names": (
+        "--nproc-per-node does not know the names of plug-in devices",
+        ["torch:_C._get_privateuse1_backend_name"],
+    ),
+    "numa": (
+        "--numa-binding has no effect",
+        ["torch.numa.binding:_get_validated_logical_cpus_to_bind_to"],
     ),
     "replicas": (
         "each rank keeps all of DDP's state, and a resumed run may differ in its last bits",

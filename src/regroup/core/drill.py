@@ -45,9 +45,12 @@ class Run(NamedTuple):
     """What was seen of one job."""
 
     story: Story  # Until the job ended or was told to stop.
-    fired: bool = True
     left: tuple[str, ...] = ()
     stopped: bool = True  # False if the launcher had to be killed.
+
+    @property
+    def fired(self) -> bool:
+        return any(injection.delivered for injection in self.story.injections)
 
 
 class Finding(NamedTuple):
@@ -76,6 +79,13 @@ def needs_peers(fault: Fault) -> bool:
     return _EXPECTED[fault.kind] == "hang"
 
 
+def passed_over(fault: Fault, ranks: int, earlier: Sequence[Finding]) -> Finding | None:
+    """If a run with this fault could show nothing."""
+    if any(finding.result in ("own-failure", "not-started") for finding in earlier):
+        return Finding(fault, "not-run")
+    return Finding(fault, "needs-peers") if ranks == 1 and needs_peers(fault) else None
+
+
 def patience_s(hang_timeout_s: float) -> float:
     """For the verdict once the fault is due, and again for the recovery."""
     return 60 + 5 * hang_timeout_s
@@ -83,6 +93,10 @@ def patience_s(hang_timeout_s: float) -> float:
 
 def is_up_again(story: Story) -> bool:
     return bool(story.incidents) and story.incidents[0].downtime_s is not None
+
+
+def has_gone_wrong(story: Story) -> bool:
+    return len(story.incidents) > 1 or not all(one.delivered for one in story.injections)
 
 
 def has_trained_on(up_s: float, collectives: int, hang_timeout_s: float) -> bool:

@@ -1,18 +1,18 @@
 """What is known about a rank. Moments are read from its node's monotonic clock."""
 
 import re
-from collections.abc import Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
 from regroup.core.record import Record
 from regroup.core.scene import Examined, Scene
-from regroup.core.text import clip
+from regroup.core.text import clip, words_of
 
 # "own" is a fault of the rank's. The rest are what a rank gets when it is not the cause.
 Nature = Literal["own", "lost-contact", "timed-out", "aborted", "interrupted", "debugger-quit"]
 
+_MAX_WORDS = 4000
 _LOST_CONTACT = re.compile(
     r"gloo/transport/\S+\] .*(Connection (closed|reset|refused)|Broken pipe|Socket (un|closed)"
     r"|Read error|writev)"
@@ -92,8 +92,10 @@ def shortened(rank: RankEvidence) -> RankEvidence:
     return replace(rank, testimony=said, death=rank.death and replace(rank.death, stack=""))
 
 
-def nature_of(types: Sequence[str], message: str) -> Nature:
+def nature_of(error: BaseException) -> Nature:
     """Class one exception by the full names of its class and bases, and by its words."""
+    types = [f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__]
+    message = clip(words_of(error), _MAX_WORDS)
     if "regroup.Aborted" in types:
         return "aborted"
     if "builtins.KeyboardInterrupt" in types:

@@ -9,6 +9,7 @@ from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core.faults import arm, fire
 from regroup.core.node_state import Node, Step
+from regroup.core.story import Injection
 
 CAUGHT_S = 5.0
 
@@ -22,6 +23,12 @@ def notice_caught(node: Node, now: float) -> Step:
         return node, []
     text = f"--inject raise has failed no rank in {CAUGHT_S:g} s; the script may have caught it"
     return replace(node, caught_at=math.inf), [n.Say(text)]
+
+
+def unfired(node: Node) -> list[str]:
+    """For when the job has ended."""
+    kinds = (plan.fault.kind for plan in node.plans if not plan.fired)
+    return [f"--inject {kind} did not fire: the job ended first" for kind in kinds]
 
 
 def inject(node: Node, now: float) -> Step:
@@ -46,7 +53,9 @@ def inject(node: Node, now: float) -> Step:
         rank, kind = node.ranks[number - node.place.first], plan.fault.kind
         if rank.evidence.testimony.own and rank.evidence.testimony.ended_at is not None:
             continue  # Its script is over.
-        if not rank.alive or (kind != "kill" and not rank.probes):
+        reachable = rank.alive and (kind == "kill" or bool(rank.probes))
+        actions.append(Injection(node.attempt, kind, number, reachable))
+        if not reachable:
             actions.append(n.Say(f"cannot inject {kind}: rank {number} is not running Python"))
             continue
         node = node.having([replace(rank, evidence=replace(rank.evidence, injected=True))])

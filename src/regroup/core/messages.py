@@ -82,6 +82,7 @@ class Start(Record, frozen=True):
     environment: dict[bytes, bytes]
     stdout: bytes = b""
     stderr: bytes = b""
+    folder: bytes = b""  # Of those files, and of the error file.
     cold: bool = False
     cpus: tuple[int, ...] = ()
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from regroup.core import ending, in_place, injection, inquiry, stalls, standbys
+from regroup.core import custody, ending, in_place, injection, inquiry, stalls, standbys
 from regroup.core import messages as m
 from regroup.core import node_state as n
 from regroup.core import protocol as p
@@ -27,6 +27,7 @@ from regroup.core.stragglers import Pace
 from regroup.core.text import signal_name
 
 GROUPLESS_AFTER_S = 10.0  # A script that has begun no group by then is taken to need none.
+_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
 def new_node(spec: JobSpec, host: str) -> Node:
@@ -64,6 +65,9 @@ def _note(node: Node, event: n.Event, now: float) -> Step:
             return ending.kill(ending.dismiss(replace(node, evicted=True, settle=None), now), now)
         case p.Settle():
             return ending.dismiss(replace(node, settle=event), now), []
+        case n.WritesDone() if node.saving:
+            settled = p.Settled(node.saving.attempt, node.saving.save)
+            return replace(node, saving=None), [n.TellJob(settled)]
         case p.Testify():
             return inquiry.testify(node, event, now)
         case p.Release():
@@ -140,17 +144,21 @@ def _signalled(node: Node, signum: int, now: float) -> Step:
             for rank in node.ranks
             if rank.alive
         ]
-        return node, warnings or [n.Say(f"{signal_name(signum)} came while no rank was running")]
+        unheard = n.Say(f"{signal_name(signum)} came while no rank was running")
+        # A scheduler's time is nearly up.
+        return node, [n.TellCustody(custody.Flush()), *(warnings or [unheard])]
+    actions: list[n.Action] = []
+    if signum == signal.SIGINT and node.saving:
+        actions.append(n.TellCustody(custody.Interrupted()))
     if node.stop is None:
-        return node, [n.TellJob(p.StopAsked(signum))]
+        return node, [*actions, n.TellJob(p.StopAsked(signum))]
     # Schedulers repeat their SIGTERM. Only the keyboard's signals mean "now" the second time.
-    return ending.kill(node, now) if signum in (signal.SIGINT, signal.SIGQUIT) else (node, [])
+    node, kills = ending.kill(node, now) if signum in _KEYBOARD else (node, [])
+    return node, actions + kills
 
 
 def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
     worker, message = event.worker, event.message
-    if isinstance(message, m.AboutState):
-        return node, []  # The ledger's.
     for local_rank, standby in node.standbys.items():
         if standby.worker == worker:
             return standbys.hear(node, local_rank, message, now)
@@ -160,6 +168,9 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
     evidence = rank.evidence
     actions: list[n.Action] = []
     match message:
+        case m.AboutState() if not node.evicted:
+            word = custody.FromRank(message.series, evidence.rank, message.message)
+            return node, [n.TellCustody(word)]
         case m.Forked():
             rank = replace(rank, evidence=replace(evidence, pid=message.pid))
         case m.Attached():
@@ -220,6 +231,8 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
             actions = [n.Say(text, once=True)]
         case m.Died():
             rank = replace(rank, evidence=replace(evidence, death=message.death))
+            if not (rank.parked or node.evicted):
+                actions = [n.TellCustody(custody.RankDied(evidence.rank))]
         case m.Swept():
             rank = replace(rank, swept=True)
             actions = [
@@ -273,8 +286,12 @@ def _report_cleared(node: Node, now: float) -> Step:
 def _report_settled(node: Node, now: float) -> Step:
     if node.phase is not Phase.IDLE or not (node.settle or node.evicted):
         return node, []
-    word = n.FinishSettling(node.settle) if node.settle else n.Announce()
-    return replace(node, settle=None, evicted=False), [n.CloseStore(), word]
+    actions: list[n.Action] = [n.CloseStore()]
+    if node.settle is None:
+        actions.append(n.Announce())
+    elif node.settle.save and node.place.node_rank == 0:
+        actions.append(n.TellCustody(custody.Flush()))
+    return replace(node, settle=None, saving=node.settle or node.saving, evicted=False), actions
 
 
 _RULES: tuple[Callable[[Node, float], Step], ...] = (

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
+from regroup.core import custody
 from regroup.core import messages as m
 from regroup.core import protocol as p
 from regroup.core.evidence import RankEvidence
@@ -14,6 +15,7 @@ from regroup.core.lessons import Lesson
 from regroup.core.record import Record
 from regroup.core.scene import Examined
 from regroup.core.spec import JobSpec, Place
+from regroup.core.story import Injection
 from regroup.core.stragglers import Pace
 
 
@@ -96,6 +98,7 @@ class Node(Record, frozen=True):
     verdict: p.Verdict | None = None
     stop: int | None = None
     settle: p.Settle | None = None
+    saving: p.Settle | None = None  # Its ranks are gone, and it waits for the writers.
     evicted: bool = False
     plans: tuple[Plan, ...] = ()
     armed: bool = False
@@ -161,6 +164,10 @@ class Queried(Record, frozen=True):
     """`regroup status` asks about the ranks."""
 
 
+class WritesDone(Record, frozen=True):
+    pass
+
+
 class Tick(Record, frozen=True):
     pass
 
@@ -176,6 +183,7 @@ Event = (
     | Broke
     | Examinations
     | Queried
+    | WritesDone
     | Tick
 )
 
@@ -242,10 +250,8 @@ class Announce(Record, frozen=True):
     """The node can start ranks."""
 
 
-class FinishSettling(Record, frozen=True):
-    """Write the last snapshots if that is wanted, and then tell the job."""
-
-    settle: p.Settle
+class TellCustody(Record, frozen=True):
+    event: custody.FromRank | custody.RankDied | custody.Flush | custody.Interrupted
 
 
 class Say(Record, frozen=True):
@@ -267,7 +273,8 @@ Action = (
     | GiveUp
     | TellJob
     | Announce
-    | FinishSettling
+    | TellCustody
+    | Injection
     | Say
 )
 Step = tuple[Node, list[Action]]

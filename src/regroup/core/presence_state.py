@@ -1,14 +1,18 @@
-"""What a launcher knows of its place in the job, and can order. `presence` has the rules."""
+"""What a launcher knows of its place in the job, and the changes to it that its rules share."""
 
 import math
+
+from msgspec.structs import replace
 
 from regroup.core import linkage as k
 from regroup.core import protocol as p
 from regroup.core.job_state import Job
 from regroup.core.membership import Member
 from regroup.core.record import Record
-from regroup.core.spec import ClusterSpec
-from regroup.core.story import Story
+from regroup.core.spec import ClusterSpec, JobSpec
+from regroup.core.story import Injection, Story, record
+
+JOIN_AGAIN_S = 0.5
 
 
 class Presence(Record, frozen=True):
@@ -78,7 +82,7 @@ class Tick(Record, frozen=True):
     pass
 
 
-Event = Tell | Available | Offer | LinkDied | Tick | k.FromLink
+Event = Tell | Available | Offer | Injection | LinkDied | Tick | k.FromLink
 
 
 class Show(Record, frozen=True):
@@ -111,3 +115,40 @@ class Exit(Record, frozen=True):
 
 Action = k.ToLink | Show | Obey | Spare | Evict | Say | Exit
 Step = tuple[Presence, list[Action]]
+
+
+def new_presence(spec: JobSpec, member: Member, now: float) -> Presence:
+    return Presence(
+        member, Job(spec), Story(run_id=spec.run_id), since=now, claimed=spec.cluster.alone
+    )
+
+
+def recorded(presence: Presence, decision: p.Decision, now: float) -> Presence:
+    date = presence.date + now - presence.read_at
+    return replace(presence, story=record(presence.story, decision, date))
+
+
+def offer(presence: Presence) -> Presence:
+    ready = (p.Ready(presence.member, presence.store_port),) if presence.ready else ()
+    return replace(presence, unsent=(*presence.unsent, *ready))
+
+
+def stand(presence: Presence) -> Presence:
+    """Tell all that still stands, to a leader that may not have heard it."""
+    ready = offer(replace(presence, unsent=())).unsent
+    return replace(presence, unsent=(*ready, *presence.standing))
+
+
+def start_over(presence: Presence, join_at: float) -> Presence:
+    """Before it was ever admitted: the job that it had found was an earlier one."""
+    fresh = new_presence(presence.view.spec, renamed(presence), presence.since)
+    kept = {name: getattr(presence, name) for name in ("ready", "store_port", "complaint")}
+    return replace(fresh, lives=presence.lives + 1, join_at=join_at, **kept)
+
+
+def renamed(presence: Presence) -> Member:
+    return replace(presence.member, name=f"{presence.name.partition('+')[0]}+{presence.lives + 1}")
+
+
+def check_now(presence: Presence, now: float) -> Presence:
+    return presence if presence.check_at == math.inf else replace(presence, check_at=now)

@@ -4,6 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from regroup.core import protocol as p
+from regroup.core.faults import FaultKind
 from regroup.core.incident import Incident, Straggler
 from regroup.core.membership import world_size
 
@@ -20,6 +21,15 @@ class Span(msgspec.Struct, frozen=True):
     nodes: int
 
 
+class Injection(msgspec.Struct, frozen=True):
+    """A fault of `--inject` that fell due."""
+
+    attempt: int
+    kind: FaultKind
+    rank: int
+    delivered: bool  # False if the rank was not running Python.
+
+
 class Story(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     run_id: str
@@ -30,6 +40,7 @@ class Story(msgspec.Struct, frozen=True, kw_only=True):
     status: int | None = None
     timeline: tuple[Span, ...] = ()
     ignored_records: int = 0  # That reached this node, and were not the job's.
+    injections: tuple[Injection, ...] = ()  # Into this node's ranks.
 
 
 def record(story: Story, decision: p.Decision, at: float) -> Story:

@@ -64,3 +64,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def install_extra(extra: str) -> str:
     return f"run `pip install '.[{extra}]'` in regroup's checkout, or 'WHEEL[{extra}]'"
+
+
+def words_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<its str() failed>"

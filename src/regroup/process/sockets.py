@@ -8,6 +8,8 @@ from typing import Any
 
 from regroup.process.linux import libc
 
+_MAX_PROBE_GAP_S = 60
+
 
 def peer_port(fd: int) -> int | None:
     """None for anything but a connected TCP socket."""
@@ -64,3 +66,19 @@ def _address(ask: Any, fd: int) -> tuple[str, int] | None:
         return None
     host = packed.raw[4:8] if family == socket.AF_INET else packed.raw[8:24]
     return socket.inet_ntop(family, host), int.from_bytes(packed.raw[2:4], "big")
+
+
+def end_when_silent(fd: int, silence_s: float) -> None:
+    """Have the kernel fail a connection whose other machine has not answered for that long.
+
+    Its probes also keep an idle connection known to a firewall. A suspended process's kernel still
+    answers them.
+    """
+    every_s = min(max(int(silence_s / 3), 1), _MAX_PROBE_GAP_S)
+    for level, option, value in (
+        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+        (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, every_s),
+        (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, every_s),
+        (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(silence_s * 1000, 2**31 - 1))),
+    ):
+        libc.setsockopt(fd, level, option, ctypes.byref(ctypes.c_int(value)), 4)

@@ -8,8 +8,8 @@ from types import TracebackType
 
 from regroup.comm import flag
 from regroup.core import stacks
-from regroup.core.evidence import Nature, Raised, nature_of
-from regroup.core.text import MAX_TRACEBACK, clip, one_line
+from regroup.core.evidence import Raised, nature_of
+from regroup.core.text import MAX_TRACEBACK, clip, one_line, words_of
 
 _WORKER = os.path.dirname(__file__) + os.sep
 _OUR_FRAME = re.compile(rf'  File "{re.escape(os.path.dirname(_WORKER[:-1]))}/(worker|comm)/')
@@ -32,7 +32,7 @@ def users_part(trace: TracebackType | None) -> TracebackType | None:
 def describe(error: BaseException, at: float) -> Raised | None:
     """None for what is no failure: the end of a generator, or a plain `sys.exit(0)`."""
     chain = _chain(error)
-    natures = [_nature(link) for link in chain]
+    natures = [nature_of(link) for link in chain]
     foreign = next((index for index, nature in enumerate(natures) if nature != "own"), None)
     leaving = isinstance(error, SystemExit)
     if isinstance(error, GeneratorExit) or (leaving and not exit_status(error) and foreign is None):
@@ -58,7 +58,7 @@ def describe(error: BaseException, at: float) -> Raised | None:
 
 def is_our_doing(error: BaseException) -> bool:
     """Whether it only shows how the rank was stopped, which no log needs a traceback for."""
-    nature = _nature(error)
+    nature = nature_of(error)
     cut_off = nature == "lost-contact" and flag.abort_flag().is_set()
     return error.__context__ is None and (nature in ("interrupted", "aborted") or cut_off)
 
@@ -74,15 +74,8 @@ def summarise(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         said = "" if error.code is None or isinstance(error.code, int) else f": {error.code}"
         return one_line(f"exited with status {exit_status(error)}{said}")
-    words = _words(error)
+    words = words_of(error)
     return one_line(f"{type(error).__name__}: {words}" if words else type(error).__name__)
-
-
-def _words(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "<its str() failed>"
 
 
 def _chain(error: BaseException) -> list[BaseException]:
@@ -91,8 +84,3 @@ def _chain(error: BaseException) -> list[BaseException]:
     while (older := chain[-1].__cause__ or chain[-1].__context__) and len(chain) < _MAX_CHAIN:
         chain.append(older)
     return chain[::-1]
-
-
-def _nature(error: BaseException) -> Nature:
-    types = [f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__]
-    return nature_of(types, clip(_words(error), 4000))

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from regroup.comm import private
 from regroup.comm.notes import notes
 from regroup.process.linux import libc
 from regroup.worker import errors
@@ -62,7 +63,7 @@ def script_ended(error: BaseException | None, status: int | None) -> None:
 def _excepthook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
     # Scripts call the hook themselves too, for errors that they survive: then it has a caller.
     frame = sys._getframe()
-    while frame.f_back and frame.f_back.f_code.co_name == "_distributed_excepthook":
+    while frame.f_back and frame.f_back.f_code.co_name == private.EXCEPTHOOK:
         frame = frame.f_back
     if frame.f_back is None:
         script_ended(error, errors.exit_status(error))

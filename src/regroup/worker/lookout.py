@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from regroup.comm import private
 from regroup.comm.notes import notes
 from regroup.core import messages as m
 from regroup.core import stacks
@@ -131,12 +132,12 @@ class Lookout:
 
     def _loader_stack(self, stack: stacks.Stack) -> stacks.Stack:
         """Of a loader worker that is in the user's code. Forks have inherited our dump handler."""
-        if not any(frame.function == "_try_get_data" for frame in stack):
+        if not any(frame.function == private.LOADER_WAIT for frame in stack):
             return ()
         for child in list(sys.modules["multiprocessing.process"]._children)[:16]:
             if linux.catches(child.pid, DUMP_STACKS):
                 found = stacks.read_dump(self._dump_of(child.pid), current=True)
-                starts = [at for at, frame in enumerate(found) if frame.function == "_worker_loop"]
+                starts = [at for at, f in enumerate(found) if f.function == private.LOADER_LOOP]
                 if starts and stacks.has_users(found[starts[0] :]):
                     return found[starts[0] :]
         return ()

@@ -6,16 +6,25 @@ import os
 import sys
 
 from regroup.core import messages as m
+from regroup.core.text import plain
 
 
 def redirect(start: m.Start) -> None:
-    for fd, stream, path in ((1, sys.stdout, start.stdout), (2, sys.stderr, start.stderr)):
-        if path:
-            with contextlib.suppress(Exception):
-                stream.flush()
-            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            os.dup2(file, fd)
-            os.close(file)
+    """A rank does not fail for want of its logs."""
+    try:
+        if start.folder:
+            os.makedirs(start.folder, exist_ok=True)
+        for fd, stream, path in ((1, sys.stdout, start.stdout), (2, sys.stderr, start.stderr)):
+            if path:
+                with contextlib.suppress(Exception):
+                    stream.flush()
+                file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                os.dup2(file, fd)
+                os.close(file)
+    except OSError as error:
+        words = f"cannot make the log folder {os.fsdecode(start.folder)} ({error.strerror})"
+        with contextlib.suppress(OSError):
+            print(f"regroup: {plain(words)}; the rank's output goes here", file=sys.stderr)
 
 
 def reopen() -> None:
