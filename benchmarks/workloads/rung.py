@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 FOLDER, MODE, RESTARTS, WIDTH = Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:5])
-REST_S = 0.6  # And a share for each rank, for the launcher to fork its standbys.
+REST_S = 1.2  # And a share for each rank, for the launcher to make its standbys ready.
 REST_PER_RANK_S = 0.1
 
 

@@ -34,8 +34,9 @@ class Template:
         self._board = board
         self._post = post
         preload = () if spec.cold else spec.preload
-        learn = spec.learn and spec.max_restarts > 0
-        load = m.Load(address, spec.mode, spec.python, preload, learn, spec.unkillable_s)
+        restarts = spec.max_restarts > 0
+        learn = spec.learn and restarts
+        load = m.Load(address, spec.mode, spec.python, preload, learn, spec.unkillable_s, restarts)
         self._standing: list[m.ToTemplate] = [load]  # For every template.
         self._tries = 0
         self._start()

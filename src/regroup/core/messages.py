@@ -19,6 +19,7 @@ class Load(Record, frozen=True):
     preload: tuple[str, ...]
     learn: bool
     unkillable_s: float
+    restarts: bool = False  # Whether the job may have any.
 
 
 class ForkWorker(Record, frozen=True):
@@ -85,6 +86,12 @@ class Start(Record, frozen=True):
     folder: bytes = b""  # Of those files, and of the error file.
     cold: bool = False
     cpus: tuple[int, ...] = ()
+
+
+class CopyAhead(Record, frozen=True):
+    """For a standby: this process runs the rank that it stands by for."""
+
+    pid: int
 
 
 class Study(Record, frozen=True):
@@ -154,8 +161,8 @@ class Swept(Record, frozen=True):
     stuck: tuple[str, ...] = ()
 
 
-ToStandby = Start | Study
-ToKeeper = Start | Study | Signal | Warn | Kill | Pause | Hold
+ToStandby = Start | CopyAhead | Study
+ToKeeper = Start | CopyAhead | Study | Signal | Warn | Kill | Pause | Hold
 FromKeeper = Forked | Unheard | Unfit | Died | Swept
 
 # Agent and probe.

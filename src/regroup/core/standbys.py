@@ -31,8 +31,14 @@ def restock(node: Node, now: float) -> Step:
     node = replace(node, stock_at=math.inf)
     if node.restarts >= node.spec.max_restarts:
         return node, []
-    node, forks = stock(node, range(node.spec.nproc))
-    return node, [*([] if node.place.node_rank else [n.ForkStore()]), *forks]
+    new = [rank for rank in range(node.spec.nproc) if rank not in node.standbys]
+    node, actions = stock(node, new)
+    actions += [
+        n.TellKeeper(node.standbys[rank].worker, m.CopyAhead(node.ranks[rank].evidence.pid))
+        for rank in new
+        if node.ranks[rank].warm
+    ]
+    return node, actions if node.place.node_rank else [n.ForkStore(), *actions]
 
 
 def teach(node: Node, now: float) -> Step:

@@ -160,7 +160,7 @@ class Keeper:
 
     def _obey(self, order: m.ToKeeper, now: float) -> None:
         match order:
-            case m.Start() | m.Study() if not self._gate.ended:
+            case m.Start() | m.CopyAhead() | m.Study() if not self._gate.ended:
                 self._gate.send(order)
             case m.Signal() | m.Warn() if not self._gate.ended:
                 self._held.append(order)  # A parked worker drops the signals that it gets.

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import resource
 import signal
@@ -77,6 +78,16 @@ def catches(pid: int, signum: int) -> bool:
 
 def oom_kills(root: Path = Path("/")) -> int:
     """How many processes of our cgroup the kernel has killed for memory; 0 if it does not say."""
+    for file in _memory_events(root):
+        with contextlib.suppress(OSError):
+            for line in file.read_bytes().splitlines():
+                if line.startswith(b"oom_kill "):
+                    return int(line.split()[1])
+    return 0
+
+
+@functools.cache
+def _memory_events(root: Path) -> list[Path]:
     mount = root / "sys/fs/cgroup"
     files = []
     with contextlib.suppress(OSError):
@@ -88,12 +99,7 @@ def oom_kills(root: Path = Path("/")) -> int:
                     files.append(mount / "memory" / folder / "memory.oom_control")
                 elif not controllers:
                     files.append(mount / folder / "memory.events")
-    for file in files:
-        with contextlib.suppress(OSError):
-            for line in file.read_text().splitlines():
-                if line.startswith("oom_kill "):
-                    return int(line.split()[1])
-    return 0
+    return [file for file in files if os.path.exists(file)]
 
 
 def allow_all_descriptors() -> None:

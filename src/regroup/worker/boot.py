@@ -6,7 +6,7 @@ import socket
 import sys
 
 from regroup.core import messages as m
-from regroup.process import linux, template
+from regroup.process import linux, pages, template
 from regroup.process.channel import Channel, decoder
 from regroup.worker import exits, launch, preload
 from regroup.worker.standby import Standby
@@ -33,6 +33,9 @@ def main() -> None:
     libraries.hide()
     for messages in (m.ToKeeper, m.ToStandby, m.Unfit, m.ToProbe):
         decoder(messages)  # Built once here, instead of in every fork.
+
+    if load.restarts:
+        pages.gather()
 
     def serve_writer(channel: Channel) -> None:
         libraries.reveal_all()

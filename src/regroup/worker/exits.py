@@ -17,6 +17,7 @@ from regroup.comm.notes import notes
 from regroup.process.linux import libc
 from regroup.worker import errors
 
+_FILE = io.IOBase.__bases__[0]  # Not the abstract class, whose checks take milliseconds.
 Listener = Callable[[BaseException | None, int | None], None]
 
 
@@ -85,7 +86,7 @@ def _leave() -> None:
     if not (_watch and _watch.pid == os.getpid()):
         return
     # The template's heap is frozen, so a file that it has come to refer to is never finalised.
-    files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
+    files = [item for item in gc.get_objects() if issubclass(type(item), _FILE)]
     _flush(files)
     if not _watch.status:
         return

@@ -19,6 +19,7 @@ from typing import Any
 
 from regroup.core import messages as m
 from regroup.core.lessons import Lesson, Setting
+from regroup.process import pages
 from regroup.process.channel import Channel
 from regroup.worker import errors, imports
 from regroup.worker.libraries import Libraries, Library, import_library
@@ -84,7 +85,9 @@ class Standby:
             taken = gate.take()
             if taken is None or isinstance(taken[0], m.Start):
                 return taken[0] if taken else None
-            if not self._libraries.cold_reason:
+            if isinstance(taken[0], m.CopyAhead):
+                pages.copy_ahead(taken[0].pid)
+            elif not self._libraries.cold_reason:
                 due = [lesson for lesson in taken[0].lessons if lesson.module not in self._studied]
 
     def _prepare(self) -> None:
