@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -11,13 +12,18 @@ import tempfile
 import textwrap
 import time
 import uuid
+from importlib import metadata
 from pathlib import Path
 
 import psutil
+import pytest
+from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 REGROUP = (sys.executable, "-m", "regroup", "run")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+TORCH = Version(Version(metadata.version("torch")).base_version)
+DEVELOPED_ON = Version("2.13")
 PATIENCE_S = 120  # Only bounds a test that is failing.
 
 # Scripts begin with this. `mark` states a fact for the test or a peer, `until` waits for one.
@@ -42,6 +48,17 @@ import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.barrier()
 """
+
+
+def needs_torch(version, why):
+    return pytest.mark.skipif(Version(version) > TORCH, reason=f"before torch {version}, {why}")
+
+
+needs_recorder = needs_torch("2.8", "Gloo's collectives are not recorded")
+needs_queues = needs_torch("2.8", "a TCPStore has no queues")
+needs_trainer = pytest.mark.skipif(
+    sys.version_info < (3, 11), reason="transformers 5.27 needs 3.11"
+)
 
 
 def wait_until(condition, what, timeout_s=PATIENCE_S):
@@ -102,7 +119,13 @@ class Job:
 
     @property
     def err(self):
-        return self._err.read_text(errors="replace")
+        """Without the notices that are right on an older torch."""
+        text = self._err.read_text(errors="replace")
+        return (
+            text
+            if TORCH >= DEVELOPED_ON
+            else re.sub(r"regroup: this torch has no _C.*\n", "", text)
+        )
 
     @property
     def report(self):

@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from harness import REGROUP, ROOT
+from harness import REGROUP, ROOT, needs_trainer
 
 from regroup.cli import describe, flags
 
@@ -69,6 +69,7 @@ GIVEN = [
 
 
 @pytest.mark.slow
+@needs_trainer
 def test_the_frameworks_fragments_run(jobs):
     blocks = blocks_of(ROOT / "docs/frameworks.md", "python")
     parts = [part for pair in zip(GIVEN, blocks, strict=True) for part in pair]

@@ -13,7 +13,7 @@ def test_a_wheel_runs_outside_the_checkout(jobs):
     folder = jobs.folder
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder / "dist", ROOT]
     subprocess.run(build, check=True, capture_output=True)
-    venv.create(folder / "venv")
+    venv.create(folder / "venv", symlinks=True)
     python = folder / "venv/bin/python"
     [wheel] = folder.glob("dist/*.whl")
     install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel]

@@ -50,7 +50,7 @@ def build(cuda: bool) -> ctypes.CDLL:
 def share_mail(ranks: int) -> torch.Tensor:
     """Zeroed memory that every rank maps. It has no name, so even SIGKILL leaves no file."""
     shape = torch.Size([2, ranks, ranks, 1 + WIDTH])
-    with open(os.memfd_create("mail"), "r+b") as own:
+    with open(ctypes.CDLL(None).memfd_create(b"mail", 0), "r+b") as own:
         own.truncate(4 * shape.numel())
         paths = [f"/proc/{os.getpid()}/fd/{own.fileno()}"]
         dist.broadcast_object_list(paths, src=0)

@@ -4,7 +4,8 @@ import contextlib
 import uuid
 
 import psutil
-from harness import REGROUP, free_port, is_gone, wait_until
+import pytest
+from harness import REGROUP, free_port, is_gone, needs_queues, wait_until
 
 TIMEOUT = "--node-timeout=3"
 
@@ -28,6 +29,8 @@ class Nodes:
     def __init__(
         self, jobs, parts, nnodes=2, restarts=0, flags=(), etcd=None, env=None, static=False
     ):
+        if not etcd and needs_queues.args[0]:
+            pytest.skip(needs_queues.kwargs["reason"])
         self._jobs = jobs
         self._script = jobs.script(*parts)
         self._env = env or {}

@@ -7,7 +7,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import wait_until
+from harness import needs_queues, wait_until
 
 from regroup.cluster import records
 from regroup.cluster.engine import entry_key
@@ -16,7 +16,7 @@ from regroup.comm.server import host
 from regroup.core.spec import ClusterSpec
 
 
-@pytest.fixture(params=["tcpstore", "etcd"])
+@pytest.fixture(params=[pytest.param("tcpstore", marks=needs_queues), "etcd"])
 def client(request):
     """Makes another connection to one job's keys, or to those of the job named."""
     if request.param == "etcd":

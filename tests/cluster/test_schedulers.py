@@ -1,7 +1,7 @@
 """What Slurm and Kubeflow put in the environment is enough."""
 
 import pytest
-from harness import REGROUP, free_port
+from harness import REGROUP, free_port, needs_queues
 
 from regroup.cli import describe, flags
 from regroup.core.spec import Refusal
@@ -40,6 +40,7 @@ def test_a_batch_script_is_no_step_and_a_task_for_each_gpu_is_refused():
         cluster_of(STEP_NUM_TASKS="32")
 
 
+@needs_queues
 def test_kubeflows_variables(jobs):
     script = jobs.script("mark(f'world{RANK}', os.environ['WORLD_SIZE'])")
     shared = {"NNODES": "2", "NPROC_PER_NODE": "2", "MASTER_ADDR": "localhost"}

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from harness import needs_trainer
 from stacks import LIBRARIES
 
 CALLBACKS = """
@@ -130,6 +131,7 @@ if ATTEMPT == 0:
 
 
 @pytest.mark.slow
+@needs_trainer
 def test_restarts_in_place_change_nothing(jobs):
     job = jobs.run(LIBRARIES, CALLBACKS, IN_PLACE, restarts=30).ends(0)
     for name in ("trainer", "trainer-early", "lightning", "lightning-workers", "accelerate"):
@@ -152,6 +154,7 @@ def test_restarts_in_place_change_nothing(jobs):
         assert reason in refusal
 
 
+@needs_trainer
 def test_a_killed_rank_costs_at_most_one_interval(jobs):
     job = jobs.run(LIBRARIES, CALLBACKS, KILLED, restarts=1).ends(0)
     assert (job.incident["kind"], job.incident["rank"]) == ("signal", 1)

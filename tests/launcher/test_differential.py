@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import REGROUP, TORCHRUN, free_port
+from harness import REGROUP, TORCHRUN, free_port, needs_torch
 
 SCRIPT = """
 print("out", RANK); print("needle, out", RANK); print("err", RANK, file=sys.stderr)
@@ -54,6 +54,7 @@ def observe(job, logs, ranks):
     ],
     ids=["arguments", "logs", "variables", "no-python", "run-path"],
 )
+@needs_torch("2.10", "torchrun lacks some of these flags")
 def test_both_launchers_give_the_same(jobs, ranks, command, env):
     jobs.script(SCRIPT)
     results = []
@@ -66,6 +67,7 @@ def test_both_launchers_give_the_same(jobs, ranks, command, env):
     assert results[1] == results[0]
 
 
+@needs_torch("2.10", "torchrun lacks some of these flags")
 def test_every_flag_and_spelling_of_torchrun_is_known():
     from torch.distributed.run import get_args_parser
 

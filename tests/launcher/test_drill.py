@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from harness import GLOO
+from harness import GLOO, needs_recorder
 from msgspec.structs import replace
 
 from regroup.cli import main
@@ -87,6 +87,7 @@ def rows(job):
 
 
 @pytest.mark.slow
+@needs_recorder
 def test_a_script_that_never_ends_recovers_from_each_fault(jobs):
     faults = " ".join(f"--inject {kind}:after=0.2" for kind in ("raise", "kill", "hang", "freeze"))
     job = start(

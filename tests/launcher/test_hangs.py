@@ -9,7 +9,7 @@ import sys
 
 import psutil
 import pytest
-from harness import GLOO, REGROUP, wait_until
+from harness import GLOO, REGROUP, needs_recorder, wait_until
 
 ONE = "one = lambda size=4: torch.ones(size)\n"
 
@@ -28,6 +28,7 @@ def ranks_of(job):
     return answer["ranks"]
 
 
+@needs_recorder
 def test_what_can_never_resolve_ends_with_no_flag(jobs):
     job = jobs.run(
         GLOO,
@@ -86,6 +87,7 @@ def test_what_can_never_resolve_ends_with_no_flag(jobs):
     )
 
 
+@needs_recorder
 def test_uneven_data_is_called_just_that(jobs):
     job = jobs.run(
         GLOO,
@@ -102,6 +104,7 @@ def test_uneven_data_is_called_just_that(jobs):
     assert "for a barrier while the other is still in backward" in job.err and "uneven" in job.err
 
 
+@needs_recorder
 def test_a_late_rank_is_named_with_its_stack_whatever_holds_it(jobs):
     job = jobs.run(
         GLOO,
@@ -143,6 +146,7 @@ def test_a_late_rank_is_named_with_its_stack_whatever_holds_it(jobs):
 
 
 @pytest.mark.parametrize("late_for", ["init", "all_reduce", "recv", "wait"])
+@needs_recorder
 def test_by_default_the_groups_own_timeout_ends_it_and_the_late_rank_is_named(jobs, late_for):
     job = jobs.run(
         f"""
@@ -167,6 +171,7 @@ def test_by_default_the_groups_own_timeout_ends_it_and_the_late_rank_is_named(jo
     assert "in forever" in job.incident["traceback"] and "Timed out" not in job.err
 
 
+@needs_recorder
 def test_a_python_under_a_wrapper_is_diagnosed_too(jobs):
     script = jobs.script(GLOO, "forever() if RANK else dist.barrier()")
     flags = ["--nproc-per-node=2", "--hang-timeout=3", "--no-python"]
@@ -185,6 +190,7 @@ def test_with_the_recorder_off_there_is_less_evidence_and_no_guess(jobs):
     assert "flight recorder is off" in job.err and "rank 1: running" in job.err
 
 
+@needs_recorder
 def test_inject_hangs_and_freezes(jobs):
     job = jobs.run(
         GLOO,
@@ -199,6 +205,7 @@ def test_inject_hangs_and_freezes(jobs):
     assert verdicts(job) == [("hang", 0), ("hang", 1)] and job.err.count("was injected") == 2
 
 
+@needs_recorder
 def test_healthy_waits_are_looked_into_and_left_alone(jobs):
     job = jobs.run(
         GLOO,
@@ -241,6 +248,7 @@ def test_healthy_waits_are_looked_into_and_left_alone(jobs):
     assert job.ends(0).incidents == []
 
 
+@needs_recorder
 def test_a_slow_rank_gets_a_notice_and_is_left_to_finish(jobs):
     script = "def prepare_data(): until('go')\nRANK or prepare_data()\ndist.barrier()"
     job = jobs.run(GLOO, script, flags=["--hang-timeout=8"])
@@ -291,6 +299,7 @@ def test_a_suspended_job_and_one_in_its_grace_are_never_hung(jobs):
     assert job.ends(143).incidents == [] and job.has("saved")
 
 
+@needs_recorder
 def test_a_straggler_is_named_once_and_put_in_the_report(jobs):
     job = jobs.run(
         GLOO,
@@ -309,6 +318,7 @@ def test_a_straggler_is_named_once_and_put_in_the_report(jobs):
     assert straggler["rank"] == 2 and straggler["share"] > 0.5 and job.incidents == []
 
 
+@needs_recorder
 def test_status_shows_each_rank(jobs):
     job = jobs.run(
         GLOO,

@@ -8,13 +8,12 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from harness import ROOT
+from harness import ROOT, needs_torch
 from torch.distributed.tensor import DeviceMesh, Replicate, distribute_tensor
 
 from regroup.comm import private, slate
 
-DEVELOPED_ON = "2.13"
-newest = pytest.mark.skipif(torch.__version__ < DEVELOPED_ON, reason="older ones lack some")
+newest = needs_torch("2.13", "some of them are lacking")
 SOURCE = ROOT / "src/regroup"
 # Python's own, and those of the optional libraries.
 NOT_TORCHS = {

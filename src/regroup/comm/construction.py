@@ -11,6 +11,7 @@ import torch
 
 from regroup.comm import flag, gloo
 from regroup.comm.threads import Call
+from regroup.process import linux
 
 _LOOK_S = 0.01
 _building: set[Call] = set()
@@ -36,7 +37,13 @@ def build(function: Callable[[], Any], size: int = 0) -> Any:
     """`function()`, or Aborted as soon as the attempt is. `size` is that of a group it builds."""
     flag.check()
     before = gloo.threads()
-    call = Call(on_device(current_device(), function))
+
+    def named() -> Any:
+        if size and torch.__version__ < "2.8":
+            linux.set_name(gloo.BUILDER)
+        return function()
+
+    call = Call(on_device(current_device(), named))
     try:
         _building.add(call)
         flag.check()  # An abort may have come before it could see this call.

@@ -19,9 +19,12 @@ from regroup.process import sockets
 _TASKS = "/proc/self/task"
 _WATCHED = re.compile(r"^tfd:\s*(\d+) .* ino:([0-9a-f]+)", re.MULTILINE)
 _FIND_S = 0.25
+_AGAIN_S = 0.0002
 _PEERS_S = 0.01
 _TOLD_PEERS_S = 0.2  # The agent has each of them cut its own side.
 _MAX_STAND_INS = 256
+_LOOP = b"gloo_tcp_loop"
+BUILDER = "group_builder"  # The threads that a builder starts inherit its name.
 _epolls: dict[str, int] = {}  # By thread.
 
 
@@ -47,8 +50,9 @@ def cut_connections(peers_are_told: bool) -> None:
         Call(hang_up)
 
 
-def listeners(among: Iterable[str]) -> list[tuple[str, int]]:
+def listeners(among: set[str]) -> list[tuple[str, int]]:
     """Where the groups that these threads serve are listening."""
+    _name_loops(among)
     return [found for entry in _sockets(among) if (found := sockets.listening_at(*entry))]
 
 
@@ -63,11 +67,12 @@ def stand_in_for_peers(addresses: list[tuple[str, int]], size: int) -> None:
                 connection.sendall(struct.pack("n", rank))
 
 
-def learn(among: Iterable[str]) -> None:
+def learn(among: set[str]) -> None:
     """Note the descriptors of a new group's loop now, while it is idle.
 
     A loop that has data for an operation which has failed spins, and never shows its system call.
     """
+    _name_loops(among)
     for gone in _epolls.keys() - threads():
         _epolls.pop(gone, None)
     for thread in among:
@@ -82,28 +87,52 @@ def _sockets(among: Iterable[str]) -> list[tuple[int, int]]:
         if (epoll := _epoll_of(thread)) is not None:
             with contextlib.suppress(OSError):
                 watched = Path(f"/proc/self/fdinfo/{epoll}").read_text()
-                if _is_loop(thread):  # Else the group has gone, and the number may be the user's.
+                if _name_of(thread) == _LOOP:  # Else the number may be the user's by now.
                     found += [(int(fd), int(inode, 16)) for fd, inode in _WATCHED.findall(watched)]
     return found
 
 
+def _name_loops(among: set[str]) -> None:
+    """The Gloo of torch 2.7 does not. Of its threads, only the loops wait on an epoll."""
+    names = {thread: _name_of(thread) for thread in among}
+    if _LOOP in names.values():
+        return
+    deadline = time.monotonic() + _FIND_S
+    for thread in (thread for thread, name in names.items() if name == BUILDER.encode()):
+        with contextlib.suppress(OSError):
+            while (call := _system_call(thread)) == ["running"] and time.monotonic() < deadline:
+                time.sleep(_AGAIN_S)
+            if _epoll_in(call) is not None:
+                Path(f"{_TASKS}/{thread}/comm").write_bytes(_LOOP)
+
+
 def _epoll_of(thread: str) -> int | None:
     deadline = time.monotonic() + _FIND_S
-    while _is_loop(thread) and time.monotonic() < deadline:
+    while _name_of(thread) == _LOOP and time.monotonic() < deadline:
         if thread in _epolls:
             return _epolls[thread]
         try:
-            call = Path(f"{_TASKS}/{thread}/syscall").read_text().split()
+            epoll = _epoll_in(_system_call(thread))
         except OSError:
             return None
-        with contextlib.suppress(OSError, IndexError):
-            if os.readlink(f"/proc/self/fd/{int(call[1], 16)}") == "anon_inode:[eventpoll]":
-                return _epolls.setdefault(thread, int(call[1], 16))
-        time.sleep(0.0002)
+        if epoll is not None:
+            return _epolls.setdefault(thread, epoll)
+        time.sleep(_AGAIN_S)
     return None
 
 
-def _is_loop(thread: str) -> bool:
+def _system_call(thread: str) -> list[str]:
+    return Path(f"{_TASKS}/{thread}/syscall").read_text().split()
+
+
+def _epoll_in(call: list[str]) -> int | None:
+    with contextlib.suppress(OSError, IndexError):
+        if os.readlink(f"/proc/self/fd/{int(call[1], 16)}") == "anon_inode:[eventpoll]":
+            return int(call[1], 16)
+    return None
+
+
+def _name_of(thread: str) -> bytes:
     with contextlib.suppress(OSError), open(f"{_TASKS}/{thread}/comm", "rb", buffering=0) as name:
-        return name.read() == b"gloo_tcp_loop\n"
-    return False
+        return name.read().rstrip()
+    return b""

@@ -34,10 +34,7 @@ FEATURES: dict[str, tuple[str, list[str]]] = {
     ),
     "slate": (
         "a restartable function is restarted in a new process",
-        [
-            "torch:_C._clear_DTensor_sharding_propagator_cache",
-            "torch:_C._distributed_c10d._dump_fr_trace_json",
-        ],
+        ["torch:_C._clear_DTensor_sharding_propagator_cache"],
     ),
     "forks": (
         "a library that touches CUDA at import may go unnoticed",

@@ -29,6 +29,11 @@ CACHES = (
 )
 
 
+def can_be_wiped() -> bool:
+    """Before 2.10, torch has no cache in C++ to be cleared."""
+    return torch.__version__ < "2.10" or not private.lacks("slate")
+
+
 def end_loaders() -> None:
     """Kill the workers of the attempt's DataLoaders, which would wait 5 s for each busy one.
 

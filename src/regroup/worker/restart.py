@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import torch.distributed as dist
 
-from regroup.comm import block, flag, groups, nccl, private, slate, stores
+from regroup.comm import block, flag, groups, nccl, slate, stores
 from regroup.comm.waiting import to_seconds
 from regroup.core import messages as m
 from regroup.core.errors import Aborted
@@ -106,7 +106,7 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
             if not supervisor.quiet and not errors.is_our_doing(error):
                 traceback.print_exception(error)
             retired = groups.live()
-            if not groups.tear_down("the attempt was ended") or private.lacks("slate"):
+            if not groups.tear_down("the attempt was ended") or not slate.can_be_wiped():
                 raise
             slate.end_loaders()
             errors.release_frames(error)
