@@ -13,7 +13,9 @@ from regroup.core.scene import Collective
 
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
-_old: set[tuple[str, int]] = set()  # The recorder outlives a destroy, and group names start again.
+# The recorder outlives a destroy, and group names start again. Its ids go on rising, so for each
+# dump this is the last id of a group that has gone.
+_last_old = dict.fromkeys(_DUMPS, -1)
 
 
 class _Entry(msgspec.Struct):
@@ -60,12 +62,13 @@ def _counters() -> dict[tuple[str, int], tuple[int, int]]:
 
 
 def forget_groups() -> None:
-    _old.update(_counters())
+    for name, group in _counters():
+        _last_old[name] = max(_last_old[name], group)
 
 
 def glance() -> tuple[int, bool]:
     """A number that changes when any collective begins or ends, and whether one is under way."""
-    counters = tuple(value for key, value in _counters().items() if key not in _old)
+    counters = tuple(pair for (name, group), pair in _counters().items() if group > _last_old[name])
     return hash(counters), any(entered > done for entered, done in counters)
 
 
@@ -75,7 +78,7 @@ def entries() -> list[Entry]:
     for name, raw in _dumps(with_entries=True):
         with contextlib.suppress(msgspec.DecodeError):
             dump = msgspec.json.decode(raw, type=_Dump)
-            found += [_convert(entry) for entry in dump.entries if (name, entry.pg_id) not in _old]
+            found += [_convert(entry) for entry in dump.entries if entry.pg_id > _last_old[name]]
     return found
 
 
