@@ -101,6 +101,12 @@ def test_a_wrong_command_line(jobs, line, words):
     assert not job.has("ran") and list(job.temp.glob("regroup*")) == []
 
 
+def test_the_prefix_of_teed_lines_can_name_the_host(jobs):
+    flags = ["--log-=logs", "--tee=1", "--log-line-prefix-template=${hostname}:${rank}: "]
+    job = jobs.run("print('hello')", ranks=1, flags=flags).ends(0)
+    assert job.out == f"{socket.gethostname()}:0: hello\n" and (jobs.folder / "logs").exists()
+
+
 def test_a_port_in_use(jobs):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         job = jobs.run("mark('ran')", flags=[f"--master-port={taken.getsockname()[1]}"]).ends(1)

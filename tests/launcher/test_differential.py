@@ -73,7 +73,8 @@ def test_every_flag_and_spelling_of_torchrun_is_known():
 
     from regroup.cli.flags import parse
 
-    actions = [a for a in get_args_parser()._actions if a.option_strings and a.dest != "help"]
+    itself = ("help", "print_completion")  # They are about torchrun, and start no job.
+    actions = [a for a in get_args_parser()._actions if a.option_strings and a.dest not in itself]
     assert len(actions) > 25
     for action in actions:
         value = [] if action.nargs == 0 else [str(next(iter(action.choices or "1")))]

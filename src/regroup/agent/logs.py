@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import string
 import tempfile
 from typing import NamedTuple
@@ -60,12 +61,12 @@ class LogFolders:
         folder = os.path.join(self.root, f"attempt_{place.attempt}")
         filters = {1: logs.stdout_filters, 2: logs.stderr_filters}
         filtered = {fd: os.path.join(folder, f"filtered_{name}.log") for fd, name in _STREAMS}
-        files, teed = [], []
+        files, teed, host = [], [], socket.gethostname()
         for rank in range(spec.nproc):
             home = os.path.join(folder, str(rank))
             shown = logs.console_ranks is None or rank in logs.console_ranks
             prefix = string.Template(logs.prefix).safe_substitute(
-                role_name=spec.role, local_rank=rank, rank=place.first + rank
+                role_name=spec.role, local_rank=rank, rank=place.first + rank, hostname=host
             )
             paths = []
             for fd, name in _STREAMS:

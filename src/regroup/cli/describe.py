@@ -188,7 +188,9 @@ def _logs(
         console_ranks=shown,
         stdout_filters=_texts(flags.duplicate_stdout_filters),
         stderr_filters=_texts(flags.duplicate_stderr_filters),
-        prefix=variables.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or LogSpec().prefix,
+        prefix=flags.log_line_prefix_template
+        or variables.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        or LogSpec().prefix,
     )
     if logs.directory == os.devnull and (any(logs.redirects) or any(logs.tee) or shown):
         notices.append("--log-dir /dev/null: all output goes to the console as it is")

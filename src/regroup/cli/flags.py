@@ -10,6 +10,7 @@ from regroup.core.spec import Refusal
 
 _SWITCH: dict[str, Any] = {"action": "store_true"}
 _NOT_FROM_VARIABLES = ("logs_specs", "numa_binding")  # As in torchrun.
+_PREFIX = "--log-line-prefix-template"  # From torch 2.14. Before that, `--log-` was --log-dir.
 _UNUSED = "accepted; it has no meaning here"
 
 # Name, help, and argparse's options. Every default is None, so that we know what was given.
@@ -36,6 +37,7 @@ _TORCHRUN: list[tuple[str, str, dict[str, Any]]] = [
     ("--log-dir", "where logs and error files go; /dev/null for none", {}),
     ("-r --redirects", "to files only: 1 stdout, 2 stderr, 3 both; or by rank, 0:1,1:3", {}),
     ("-t --tee", "to files and the console; the same forms", {}),
+    (_PREFIX, "of teed lines, with ${role_name}, ${local_rank}, ${rank} and ${hostname}", {}),
     ("--local-ranks-filter", "the ranks that reach the console, like 0,2", {}),
     ("--duplicate-stdout-filters", "copy teed lines with these texts to one file", {}),
     ("--duplicate-stderr-filters", "the same for stderr", {}),
@@ -164,8 +166,8 @@ def _complete(name: str, flags: Mapping[str, bool]) -> str:
     if dashed in flags:
         return dashed
     matches = [flag for flag in flags if flag.startswith(dashed)]
-    ours = {names for names, _, _ in _OURS}
-    matches = [flag for flag in matches if flag not in ours] or matches
+    later = {_PREFIX, *(names for names, _, _ in _OURS)}
+    matches = [flag for flag in matches if flag not in later] or matches
     if len(matches) == 1:
         return matches[0]
     if matches:
