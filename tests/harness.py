@@ -32,6 +32,8 @@ import atexit, json, os, pathlib, signal, subprocess, sys, threading, time
 RANK = int(os.environ.get("RANK", 0))
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 FACTS = pathlib.Path(os.environ["TEST_FACTS"])
+if sys.version_info >= (3, 14):  # These scripts have no guard, which its forkserver needs.
+    __import__("multiprocessing").set_start_method("fork", force=True)
 def mark(name, value=None):
     draft = FACTS / f".{name}.{os.getpid()}"
     draft.write_text(json.dumps(value))
@@ -81,6 +83,12 @@ def is_gone(pid):
         return True
 
 
+def _read(path):
+    """Without the lines that are right on an older torch."""
+    text, older = path.read_text(errors="replace"), r".*(this torch has no _C|\[Gloo\] Rank).*\n"
+    return text if TORCH >= DEVELOPED_ON else re.sub(older, "", text)
+
+
 class Job:
     """A command in a session of its own. All that it starts inherits TEST_MARK."""
 
@@ -115,17 +123,11 @@ class Job:
 
     @property
     def out(self):
-        return self._out.read_text(errors="replace")
+        return _read(self._out)
 
     @property
     def err(self):
-        """Without the notices that are right on an older torch."""
-        text = self._err.read_text(errors="replace")
-        return (
-            text
-            if TORCH >= DEVELOPED_ON
-            else re.sub(r"regroup: this torch has no _C.*\n", "", text)
-        )
+        return _read(self._err)
 
     @property
     def report(self):

@@ -54,7 +54,7 @@ def observe(job, logs, ranks):
     ],
     ids=["arguments", "logs", "variables", "no-python", "run-path"],
 )
-@needs_torch("2.10", "torchrun lacks some of these flags")
+@needs_torch("2.13", "torchrun has other flags and variables")
 def test_both_launchers_give_the_same(jobs, ranks, command, env):
     jobs.script(SCRIPT)
     results = []

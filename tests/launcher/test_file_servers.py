@@ -53,9 +53,9 @@ def test_an_error_file_that_cannot_be_opened_is_done_without(jobs):
 def test_a_rank_whose_log_folder_cannot_be_made_writes_to_the_console(jobs):
     script = """
     print("in attempt", ATTEMPT)
-    root = pathlib.Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2]
-    (root / "attempt_1").touch()
-    assert ATTEMPT
+    if path := os.environ["TORCHELASTIC_ERROR_FILE"]:
+        (pathlib.Path(path).parents[2] / "attempt_1").touch()
+        raise ValueError
     """
     job = jobs.run(script, ranks=1, restarts=1, flags=["--log-dir=logs", "--tee=1"]).ends(0)
     assert "in attempt 1" in job.out and "cannot make the log folder" in job.err

@@ -84,7 +84,7 @@ BAD = {
     "is negative": [with_incident(downtime_s=-1), REPORT | {"attempts": -1}],
     "too large": [with_incident(at=1e300), with_incident(rank=2**62)],
     "is damaged": [with_incident(at=float("nan")), with_incident(summary=7), STORED.encode() * 2],
-    "too deeply": [b'{"format": 1, "x": ' + b"[" * 100_000],
+    "too deeply": [b'{"format": 1, "x": ' + b"[" * 1_000_000],
     "UTF-8": [STORED.replace("shard", "é").encode("cp1252")],
 }
 

@@ -296,7 +296,7 @@ def test_breakpoint_works_and_quitting_it_ends_the_job(jobs):
     terminal.shows("(Pdb)")
     terminal.type("p answer * 1111\n")
     terminal.shows("6666")
-    terminal.type("q\n")
+    terminal.type("q\ny\n")  # Python 3.14 asks again.
     terminal.ends(1)
     assert terminal.job.report["attempts"] == 1 and "debugger was quit" in terminal.screen
 

@@ -17,7 +17,6 @@ class Directories:
     def __init__(self, board: Switchboard) -> None:
         self._board = board
         self._by_series: dict[str, bytes] = {}
-        self._held: set[bytes] = {b""}  # As the ranks spell them.
         self._waiting: dict[bytes, list[Callable[[str], None]]] = {}
         self._locking = threading.Lock()
         self._locks: dict[bytes, int] = {}  # By real path.
@@ -34,7 +33,7 @@ class Directories:
             for waiting in self._waiting.pop(directory):
                 waiting(refusal)
 
-        if directory in self._held:
+        if not directory:
             answer("")
         elif directory in self._waiting:
             self._waiting[directory].append(answer)
@@ -51,9 +50,8 @@ class Directories:
             try:
                 real = os.path.realpath(directory)
                 held = self._locks.get(real) or lock.claim(os.fsdecode(real), job)
-            except (StateError, ValueError) as error:
+            except (StateError, OSError, ValueError) as error:
                 return one_line(str(error))
             if held is not None:  # Else another node has it, and this one asks again next time.
                 self._locks[real] = held
-                self._held.add(directory)
         return ""

@@ -1,5 +1,6 @@
 """Work that may block for ever, on a full pipe or a dead file server, kept off the loop."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -39,6 +40,7 @@ def within(timeout_s: float, errand: Callable[[], T]) -> T | None:
     """Its result, or None if that takes longer."""
     results: list[T] = []
     thread = threading.Thread(target=lambda: results.append(errand()), daemon=True)
-    thread.start()
-    thread.join(timeout_s)
+    with contextlib.suppress(RuntimeError):  # The user has no thread left.
+        thread.start()
+        thread.join(timeout_s)
     return next(iter(results), None)

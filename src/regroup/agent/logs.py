@@ -53,11 +53,11 @@ class LogFolders:
                 " name another folder with --log-dir"
             ) from error
 
-    def name_attempt(self, place: Place) -> tuple[list[RankFiles], list[Teed]]:
-        """Each worker makes its own, so that a file server cannot hold the agent up."""
+    def name_attempt(self, place: Place) -> tuple[list[RankFiles], list[Teed], list[str]]:
+        """The last are the filtered logs. Nothing is made here, where it could hold the loop up."""
         spec, logs = self._spec, self._spec.logs
         if not self.root:
-            return [RankFiles()] * spec.nproc, []
+            return [RankFiles()] * spec.nproc, [], []
         folder = os.path.join(self.root, f"attempt_{place.attempt}")
         filters = {1: logs.stdout_filters, 2: logs.stderr_filters}
         filtered = {fd: os.path.join(folder, f"filtered_{name}.log") for fd, name in _STREAMS}
@@ -77,7 +77,7 @@ class LogFolders:
                     teed.append(Teed(path, fd, prefix, filters[fd], filtered[fd]))
                 paths.append(path)
             files.append(RankFiles(paths[0], paths[1], home))
-        return files, teed
+        return files, teed, [path for fd, path in filtered.items() if filters[fd]]
 
     def close(self) -> None:
         if self.temporary:

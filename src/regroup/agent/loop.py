@@ -92,6 +92,7 @@ class Agent:
         cluster = self._spec.cluster
         if isinstance(news, k.Renewed):
             self.ranks.hold(news.at + claims.HOLD * cluster.node_timeout_s)
+            self.ranks.snapshots.check_peers()
         self._presence, actions = presence.decide(self._presence, news, self._clock.now())
         name = self._presence.name
         if self._presence.welcomed or self._presence.end:

@@ -1,12 +1,13 @@
 """All that the agent shows and writes. Once the job runs, it is off the loop."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 
 from regroup.agent.errand import Errands
 from regroup.agent.logs import LogFolders, RankFiles, Teed
-from regroup.agent.tee import Tail
+from regroup.agent.tee import Tail, keep_filtered
 from regroup.core import protocol as p
 from regroup.core.incident import Incident
 from regroup.core.spec import JobSpec, Place, Refusal
@@ -49,7 +50,9 @@ class Output:
 
     def open_attempt(self, place: Place) -> None:
         self._first = place.first
-        self.rank_files, teed = self.folders.name_attempt(place)
+        self.rank_files, teed, filtered = self.folders.name_attempt(place)
+        for path in filtered:
+            self._console.add(functools.partial(keep_filtered, path, b"", self._complain))
         self._console.add(lambda: self._follow(teed))
 
     def show(self, decision: p.Decision) -> None:

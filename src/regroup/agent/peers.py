@@ -77,6 +77,13 @@ class Peers:
             content = seal.seal(self._key, node, msgspec.msgpack.encode(parcel))
             self._board.send(channel, Sealed(content))
 
+    def check(self) -> None:
+        """TCP itself would try for a quarter of an hour."""
+        for channel in list(self._outgoing.values()):
+            if not channel.ended and sockets.is_unanswered(channel.socket, self._silence_s):
+                self._board.close(channel)
+                self._on_broken()
+
     def _dial(self, node: str) -> None:
         try:
             family, address = _resolve(*self._addresses[node])
@@ -85,7 +92,7 @@ class Peers:
             self._on_broken()
             return
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sockets.end_when_silent(sock.fileno(), self._silence_s)
+        sockets.keep_alive(sock.fileno(), self._silence_s)
         sock.setblocking(False)
         sock.connect_ex(address)
         channel = self._board.connect(sock, Sealed, lambda *_: None, self._on_broken)

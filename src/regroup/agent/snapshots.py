@@ -74,6 +74,9 @@ class Snapshots:
         for want in wants:
             self._peers.send(*want)
 
+    def check_peers(self) -> None:
+        self._peers.check()
+
     def report(self) -> dict[str, ledger.Whole]:
         self._custody, wholes = custody.report(self._custody)
         return wholes

@@ -55,7 +55,10 @@ class Switchboard:
             then(results[0])
 
         self.watch(ours, on_done)
-        threading.Thread(target=run, daemon=True).start()
+        try:
+            threading.Thread(target=run, daemon=True).start()
+        except RuntimeError:  # The user has no thread left.
+            run()
 
     def send(self, channel: Channel, message: Any, descriptors: tuple[int, ...] = ()) -> None:
         if not channel.ended:

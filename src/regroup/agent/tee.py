@@ -20,8 +20,6 @@ class Tail:
         self._filters = [os.fsencode(text) for text in teed.filters]
         self._offset = 0
         self._partial = b""
-        if self._filters:
-            self._keep(b"")
 
     def copy(self, last: bool = False) -> None:
         """Up to where the file ends now, so that a rank that never pauses cannot keep us here."""
@@ -50,15 +48,16 @@ class Tail:
         except OSError as error:
             self._complain(f"cannot write to the console ({error.strerror}); the logs go on")
         if matches := [line for line in lines if any(text in line for text in self._filters)]:
-            self._keep(self._prefixed(matches))
-
-    def _keep(self, matches: bytes) -> None:
-        try:
-            os.makedirs(os.path.dirname(self._teed.filtered_path), exist_ok=True)
-            with open(self._teed.filtered_path, "ab") as file:
-                file.write(matches)
-        except OSError as error:
-            self._complain(f"cannot write the filtered log: {error.strerror}")
+            keep_filtered(self._teed.filtered_path, self._prefixed(matches), self._complain)
 
     def _prefixed(self, lines: list[bytes]) -> bytes:
         return b"".join(self._prefix + line + b"\n" for line in lines)
+
+
+def keep_filtered(path: str, matches: bytes, complain: Callable[[str], None]) -> None:
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "ab") as file:
+            file.write(matches)
+    except OSError as error:
+        complain(f"cannot write the filtered log: {error.strerror}")

@@ -55,9 +55,11 @@ def describe(
     }
     if nproc > 1 and "OMP_NUM_THREADS" not in variables:
         environment["OMP_NUM_THREADS"] = "1"
-    sized = {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & variables.keys()
-    if not sized and machine.recorder_is_off_by_default():
-        environment["TORCH_FR_BUFFER_SIZE"] = environment["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
+    # The flight recorder is off by default before 2.13. From 2.8 its older variable gets a warning.
+    older, newer = sizes = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
+    version = None if variables.keys() & sizes else machine.torch_version()
+    if version and version < (2, 13):
+        environment[older if version < (2, 8) else newer] = "2000"
     grace_s = flags.shutdown_timeout
     if grace_s is None:
         grace_s = _seconds(variables, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30.0)

@@ -20,14 +20,14 @@ def check_torch() -> None:
         raise Refusal(f"torch is not installed for {sys.executable}; run `pip install torch`", 1)
 
 
-def recorder_is_off_by_default() -> bool:
-    """Read from torch's version file, since the agent must not import it."""
+def torch_version() -> tuple[int, int] | None:
+    """Read from its version file, since the agent must not import it."""
     spec = importlib.util.find_spec("torch")
     with contextlib.suppress(OSError):
         text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
         if version := re.search(r"__version__ = .(\d+)\.(\d+)", text):
-            return (int(version[1]), int(version[2])) < (2, 13)
-    return False
+            return int(version[1]), int(version[2])
+    return None
 
 
 def check_command(spec: JobSpec) -> None:

@@ -40,7 +40,7 @@ class TCPStoreEngine:
         self._store.set_timeout(_WAIT)
         # The log's connection only listens, and would never learn that a firewall has forgotten it.
         for fd, _ in sockets.connected_to(cluster.endpoints[0][1]):
-            sockets.end_when_silent(fd, (OUT_OF_REACH + 1) * cluster.node_timeout_s)
+            sockets.keep_alive(fd, (OUT_OF_REACH + 1) * cluster.node_timeout_s)
 
     def get(self, key: str) -> bytes | None:
         with self._talking():

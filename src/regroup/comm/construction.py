@@ -33,13 +33,13 @@ def on_device(device: int | None, function: Callable[[], Any]) -> Callable[[], A
     return call
 
 
-def build(function: Callable[[], Any], size: int = 0) -> Any:
-    """`function()`, or Aborted as soon as the attempt is. `size` is that of a group it builds."""
+def build(function: Callable[[], Any], size: int = 0, backend: str = "") -> Any:
+    """`function()`, or Aborted as soon as the attempt is. The rest is of a group it builds."""
     flag.check()
     before = gloo.threads()
 
     def named() -> Any:
-        if size and torch.__version__ < "2.8":
+        if size and backend != "nccl" and gloo.MAY_BE_UNNAMED:
             linux.set_name(gloo.BUILDER)
         return function()
 

@@ -13,6 +13,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
+
 from regroup.comm.threads import Call
 from regroup.process import sockets
 
@@ -24,6 +26,7 @@ _PEERS_S = 0.01
 _TOLD_PEERS_S = 0.2  # The agent has each of them cut its own side.
 _MAX_STAND_INS = 256
 _LOOP = b"gloo_tcp_loop"
+MAY_BE_UNNAMED = torch.__version__ < "2.13"
 BUILDER = "group_builder"  # The threads that a builder starts inherit its name.
 _epolls: dict[str, int] = {}  # By thread.
 
@@ -39,6 +42,8 @@ def cut_connections(peers_are_told: bool) -> None:
     ever. So our own side stops first, and peers get a moment to finish what they were sending.
     Listeners are spared: Gloo would answer that with SIGABRT.
     """
+    if MAY_BE_UNNAMED:
+        _name_loops(threads(), 0)
     copies = [sockets.stop_reading(fd, inode) for fd, inode in _sockets(threads())]
 
     def hang_up() -> None:
@@ -92,18 +97,19 @@ def _sockets(among: Iterable[str]) -> list[tuple[int, int]]:
     return found
 
 
-def _name_loops(among: set[str]) -> None:
-    """The Gloo of torch 2.7 does not. Of its threads, only the loops wait on an epoll."""
-    names = {thread: _name_of(thread) for thread in among}
-    if _LOOP in names.values():
-        return
-    deadline = time.monotonic() + _FIND_S
-    for thread in (thread for thread, name in names.items() if name == BUILDER.encode()):
-        with contextlib.suppress(OSError):
-            while (call := _system_call(thread)) == ["running"] and time.monotonic() < deadline:
-                time.sleep(_AGAIN_S)
-            if _epoll_in(call) is not None:
-                Path(f"{_TASKS}/{thread}/comm").write_bytes(_LOOP)
+def _name_loops(among: set[str], patience_s: float = _FIND_S) -> None:
+    """An older Gloo does not. Of the threads that it starts, only the loops wait on an epoll."""
+    deadline = time.monotonic() + patience_s
+    running = [thread for thread in among if _name_of(thread) == BUILDER.encode()]
+    while running:
+        looked_at, running = running, []
+        for thread in looked_at:
+            with contextlib.suppress(OSError):
+                if _epoll_in(call := _system_call(thread)) is not None:
+                    Path(f"{_TASKS}/{thread}/comm").write_bytes(_LOOP)
+                elif call[0] in ("running", "-1") and time.monotonic() < deadline:
+                    running.append(thread)
+        time.sleep(_AGAIN_S * bool(running))
 
 
 def _epoll_of(thread: str) -> int | None:

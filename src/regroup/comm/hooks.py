@@ -78,11 +78,12 @@ def _new_group(original: Callable[..., Any]) -> Callable[..., Any]:
         call = signature.bind(*args, **kwargs)
         name, size = call.arguments["group_name"], call.arguments["group_size"]
         members, timeout = call.arguments["global_ranks_in_group"], call.arguments.get("timeout")
+        backend = str(call.arguments.get("backend")).lower()
         nccl.allow(timeout)
         groups.devices[name] = construction.current_device()
         if members:
             with _building(name, tuple(members), timeout) as note:
-                built = construction.build(lambda: original(*args, **kwargs), size)
+                built = construction.build(lambda: original(*args, **kwargs), size, backend)
                 notes.groups[name] = note
             return built
 
@@ -92,7 +93,7 @@ def _new_group(original: Callable[..., Any]) -> Callable[..., Any]:
 
         with _building_default_group(first_step=not _met), _building(name, (), timeout) as note:
             _met.clear()
-            built = construction.build(build_default, size)
+            built = construction.build(build_default, size, backend)
             notes.groups[name] = note._replace(members=range(size))
         notes.rank = call.arguments["group_rank"]
         notes.on_joined()

@@ -12,8 +12,6 @@ from torch.utils.data import DataLoader
 
 from regroup.comm import private
 
-_OUR_REFERENCES = 2  # A local, and getrefcount's argument.
-
 
 class Shard(NamedTuple):
     local: torch.Tensor
@@ -154,7 +152,8 @@ def load_stateful_loader(loader: Any, state: Any) -> None:
             return loader._get_iterator()
 
     loader._get_iterator = without_a_draw
-    if taken is not None and sys.getrefcount(taken) > _OUR_REFERENCES:
+    unshared = object()  # What a local alone counts for differs between Pythons.
+    if taken is not None and sys.getrefcount(taken) > sys.getrefcount(unshared):
         # The script has taken an iterator above its loop. That one becomes the restored one.
         made = loader._get_iterator()
         taken.__dict__, made.__dict__ = made.__dict__, taken.__dict__

@@ -150,7 +150,11 @@ def _charge(rank: RankEvidence) -> Charge | None:
     if raised and raised.exit_status and not (death and death.status == 0):
         status = raised.exit_status
         cause = Incident(
-            kind="exit", summary=raised.summary, traceback=raised.traceback or None, status=status
+            kind="exit",
+            summary=raised.summary,
+            traceback=raised.traceback or None,
+            status=status,
+            restartable=raised.nature != "debugger-quit",
         )
         return Charge(Weight.FAILED, at, cause)
     if status and not (raised and said.status):

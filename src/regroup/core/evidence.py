@@ -100,7 +100,7 @@ def nature_of(error: BaseException) -> Nature:
         return "aborted"
     if "builtins.KeyboardInterrupt" in types:
         return "interrupted"
-    if "bdb.BdbQuit" in types:
+    if "bdb.BdbQuit" in types or _is_exit_of_pdb(error):
         return "debugger-quit"
     if "builtins.RuntimeError" in types and _TIMED_OUT.search(message):
         return "timed-out"
@@ -109,3 +109,11 @@ def nature_of(error: BaseException) -> Nature:
     if "builtins.RuntimeError" in types and _LOST_CONTACT.search(message):
         return "lost-contact"
     return "own"
+
+
+def _is_exit_of_pdb(error: BaseException) -> bool:
+    """From Python 3.14, quitting at a `breakpoint()` calls `sys.exit`."""
+    trace = error.__traceback__ if isinstance(error, SystemExit) else None
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return trace is not None and trace.tb_frame.f_globals.get("__name__") == "pdb"

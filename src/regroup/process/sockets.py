@@ -4,11 +4,15 @@ import contextlib
 import ctypes
 import os
 import socket
+import struct
 from typing import Any
 
 from regroup.process.linux import libc
 
 _MAX_PROBE_GAP_S = 60
+_MAX_PROBES = 127
+_TCP_INFO = struct.Struct("=BxB53xI")
+_ESTABLISHED = 1
 
 
 def peer_port(fd: int) -> int | None:
@@ -68,17 +72,24 @@ def _address(ask: Any, fd: int) -> tuple[str, int] | None:
     return socket.inet_ntop(family, host), int.from_bytes(packed.raw[2:4], "big")
 
 
-def end_when_silent(fd: int, silence_s: float) -> None:
-    """Have the kernel fail a connection whose other machine has not answered for that long.
+def keep_alive(fd: int, silence_s: float) -> None:
+    """Keep an idle connection known to firewalls, and fail it once it is that long unanswered.
 
-    Its probes also keep an idle connection known to a firewall. A suspended process's kernel still
-    answers them.
+    A suspended process's kernel still answers. TCP_USER_TIMEOUT would cover data that is under way
+    too, but it also fails a connection whose suspended peer has a full buffer.
     """
     every_s = min(max(int(silence_s / 3), 1), _MAX_PROBE_GAP_S)
     for level, option, value in (
         (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
         (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, every_s),
         (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, every_s),
-        (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(silence_s * 1000, 2**31 - 1))),
+        (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, int(min(silence_s / every_s - 1, _MAX_PROBES))),
     ):
         libc.setsockopt(fd, level, option, ctypes.byref(ctypes.c_int(value)), 4)
+
+
+def is_unanswered(sock: socket.socket, silence_s: float) -> bool:
+    """Whether data is being sent again and again to a machine that has been silent that long."""
+    facts = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    state, resent, since_answer_ms = _TCP_INFO.unpack(facts)
+    return bool(state == _ESTABLISHED and resent > 1 and since_answer_ms > 1000 * silence_s)

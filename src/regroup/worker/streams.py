@@ -22,6 +22,7 @@ def redirect(start: m.Start) -> None:
                 os.dup2(file, fd)
                 os.close(file)
     except OSError as error:
+        os.environ["TORCHELASTIC_ERROR_FILE"] = ""  # Or @record would hide an error by its own.
         words = f"cannot make the log folder {os.fsdecode(start.folder)} ({error.strerror})"
         with contextlib.suppress(OSError):
             print(f"regroup: {plain(words)}; the rank's output goes here", file=sys.stderr)
