@@ -1,10 +1,15 @@
 """Hosts in network namespaces, with a network that fails."""
 
+import contextlib
 import re
+import socket
 import subprocess
 
 import pytest
+from harness import wait_until
 from nodes import MEETING, TIMEOUT, await_death
+
+from regroup.process import sockets
 
 LAN = {"GLOO_SOCKET_IFNAME": "lan"}
 
@@ -93,3 +98,20 @@ def test_a_node_whose_log_is_silently_dropped_exits_though_its_claim_holds(pair)
     forget(lan, 1, idle(lan, ports))
     assert "is gone" in other.ends(1).err
     assert host.ends(1).incident["kind"] == "node-lost"
+
+
+def test_a_peer_that_is_suspended_with_a_full_buffer_does_not_count_as_silent():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as sender,
+    ):
+        sockets.keep_alive(sender.fileno(), 2)
+        sender.setblocking(False)
+
+        def times_refused():
+            with contextlib.suppress(BlockingIOError):
+                sender.send(bytes(1 << 20))
+            return sender.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 8)[4]  # Its back-off.
+
+        wait_until(lambda: times_refused() >= 4, "three seconds of a closed window")
+        assert not sockets.is_unanswered(sender, 0)

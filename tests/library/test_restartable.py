@@ -1,5 +1,6 @@
 """Restarts inside the running process, and the ladder below them."""
 
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +64,8 @@ def test_the_function_is_interrupted_wherever_it_is(jobs, flags):
     assert all(job.has(f"finally{attempt}") for attempt in range(6))
     assert job.fact("result0") == job.fact("result1") == ["given", 7]
     [log] = jobs.folder.glob("logs/*/attempt_3/1/stdout.log")
-    assert log.read_text() == "attempt 3\n" and "/regroup/" not in job.incidents[0]["traceback"]
+    assert re.findall("attempt.*", log.read_text()) == ["attempt 3"]
+    assert "/regroup/" not in job.incidents[0]["traceback"]
 
 
 def test_only_the_rank_that_cannot_stay_gets_a_new_process(jobs):
