@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import servers
 from benchmarks.harness import MB, BenchmarkError, Listing, spread
-from regroup.core.presence import RENEW_EVERY
+from regroup.core.claims import RENEW_EVERY
 from regroup.core.spec import ClusterSpec, JobSpec
 
 SIZES = (16, 64, 256, 512)

@@ -43,3 +43,8 @@ def test_a_python_without_memfd_create_as_condas_are(jobs):
         "import regroup\nassert not hasattr(os, 'memfd_create')\nlist(regroup.State().steps(2))"
     )
     jobs.run(script, ranks=1, env={"PYTHONPATH": str(jobs.folder)}).ends(0)
+
+
+def test_the_benchmarks_can_be_imported(jobs):
+    job = jobs.start(sys.executable, "-m", "benchmarks", "--help", cwd=ROOT).ends(0)
+    assert "soak-nodes" in job.out
