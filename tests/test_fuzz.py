@@ -1,6 +1,7 @@
 """Every parser of ours gives a right answer or a clear refusal, whatever it is fed."""
 
 import contextlib
+import itertools
 import json
 import shutil
 import socket
@@ -33,9 +34,8 @@ ODD += ["/dev/null", "SIGTERM,x", "join_timeout=1", "cert=/", "is_host=x", "\x1b
 VALUES = st.sampled_from(ODD) | st.text(st.characters(exclude_characters="\0"), max_size=6)
 NAMES = [name for names, _, _ in flags._TORCHRUN + flags._OURS for name in names.split()]
 # These two would ask torch about devices, in a process of its own.
-FLAGS = st.sampled_from(
-    [name for name in NAMES if name not in ("--nproc-per-node", "--numa-binding")]
-)
+SAFE_FLAGS = [name for name in NAMES if name not in ("--nproc-per-node", "--numa-binding")]
+FLAGS = st.sampled_from(SAFE_FLAGS)
 VARIABLES = [
     "PET_NNODES",
     "PET_TEE",
@@ -53,6 +53,15 @@ VARIABLES += ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "SLURM_STEP_NODELIST", "SLURM_ST
     st.dictionaries(st.sampled_from(VARIABLES), VALUES, max_size=1),
 )
 def test_the_command_line(words, variables):
+    check_command_line(words, variables)
+
+
+def test_every_flag_with_every_odd_value_on_two_nodes():
+    for flag, value in itertools.product(SAFE_FLAGS, ODD):
+        check_command_line(["--nnodes=2", f"{flag}={value}"], {})
+
+
+def check_command_line(words, variables):
     try:
         spec, _ = describe.describe(*flags.parse([*words, "--", "train.py"], variables), variables)
     except Refusal as refusal:

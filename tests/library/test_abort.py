@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from harness import GLOO, REGROUP, TORCHRUN, free_port
+from harness import GLOO, REGROUP, TORCHRUN, free_port, needs_torch
 
 LIBRARY = """
 import datetime, socket, traceback
@@ -254,6 +254,7 @@ def test_the_users_sockets_and_files_are_never_touched(jobs):
 
 
 @pytest.mark.slow
+@needs_torch("2.8", "Gloo ends the process if a peer hangs up while it connects")
 def test_cycles_with_the_abort_at_random_moments_leave_nothing(jobs):
     start_ranks(
         jobs,

@@ -172,6 +172,7 @@ def test_faults_during_a_recovery_and_of_every_kind(jobs):
     ]
 
 
+@needs_recorder
 def test_aborts_in_the_midst_of_collectives_never_wait_for_the_deadline(jobs):
     job = jobs.run(
         START,

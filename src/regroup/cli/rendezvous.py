@@ -76,7 +76,12 @@ def describe(
             f"--node-timeout {flags.node_timeout:g}: give {_MIN_NODE_TIMEOUT_S:g} or more"
         )
     cluster = _engine(cluster, flags, backend, endpoints, step, notices)
-    return Rendezvous(run_id, _configured(cluster, settings, notices))
+    cluster = _configured(cluster, settings, notices)
+    files = cluster.ca_cert, cluster.cert, cluster.key
+    for text in (*dict(cluster.endpoints), cluster.local_addr, cluster.job_id, *files):
+        if text and not text.isprintable():
+            raise Refusal(f"{text!r}: use printable characters in addresses, ids and TLS files")
+    return Rendezvous(run_id, cluster)
 
 
 def _nodes(text: str) -> tuple[int, int]:

@@ -17,7 +17,7 @@ _TENSOR = "torch.distributed.tensor"
 CACHES = (
     (
         f"{_TENSOR}._api",
-        "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear",
+        "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear",
     ),
     ("torch", "_C._clear_DTensor_sharding_propagator_cache"),
     (f"{_TENSOR}._redistribute", "_gen_transform_infos.cache_clear"),
