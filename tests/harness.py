@@ -20,6 +20,7 @@ import pytest
 from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
+OUR_SOURCE = f"{ROOT}/src/regroup/"
 REGROUP = (sys.executable, "-m", "regroup", "run")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 TORCH = Version(Version(metadata.version("torch")).base_version)

@@ -6,7 +6,7 @@ import signal
 import socket
 
 import pytest
-from harness import GLOO, REGROUP
+from harness import GLOO, OUR_SOURCE, REGROUP
 
 both_ways = pytest.mark.parametrize("flags", [(), ("--cold",)], ids=["warm", "cold"])
 
@@ -39,7 +39,7 @@ def test_the_last_screen_has_the_cause_while_another_rank_prints(jobs, flags):
     assert f"rank 1 ({socket.gethostname()}, pid " in screen
     assert "in load_batch" in screen and "ValueError: bad batch" in screen
     assert job.err.count("Traceback") == 1 and "chatter 499" in job.err
-    assert "/regroup/" not in job.incident["traceback"]
+    assert OUR_SOURCE not in job.incident["traceback"]
     assert (job.incident["kind"], job.incident["victims"]) == ("exception", [0])
     assert (job.report["outcome"], job.incident["recovery"]) == ("failed", "none")
 
@@ -105,7 +105,7 @@ def test_each_attempt_keeps_its_own_cause(jobs, flags):
     assert "SIGKILL" in killed["summary"] and "memory" not in job.err
     assert "status 0" in early["summary"]
     assert "in crash_here" in crashed["traceback"] and "in crash_here" in job.err
-    assert "/regroup/" not in crashed["traceback"]
+    assert OUR_SOURCE not in crashed["traceback"]
     rung = "cold" if flags else "warm"
     assert [i["recovery"] for i in job.incidents] == [rung, rung, rung, "none"]
     assert killed["downtime_s"] > 0 and "3 of 3 restarts used" in job.err
@@ -215,7 +215,7 @@ def test_inject_raises_and_kills_once_the_ranks_train(jobs):
     raised, killed = job.incidents
     assert (raised["kind"], raised["rank"], raised["injected"]) == ("exception", 0, True)
     assert (killed["status"], killed["rank"]) == (128 + signal.SIGKILL, 1)
-    assert "train.py" in raised["traceback"] and "/regroup/" not in raised["traceback"]
+    assert "train.py" in raised["traceback"] and OUR_SOURCE not in raised["traceback"]
 
 
 def test_a_deliberate_exit_shows_the_scripts_line_and_no_library_traceback(jobs):

@@ -9,7 +9,7 @@ import sys
 
 import psutil
 import pytest
-from harness import GLOO, REGROUP, needs_recorder, wait_until
+from harness import GLOO, OUR_SOURCE, REGROUP, needs_recorder, wait_until
 
 ONE = "one = lambda size=4: torch.ones(size)\n"
 
@@ -139,7 +139,7 @@ def test_a_late_rank_is_named_with_its_stack_whatever_holds_it(jobs):
     assert verdicts(job) == [("hang", attempt % 3) for attempt in range(5)]
     names = ["sleeps", "holds_the_gil", "is_stopped", "waits_for_its_loader", "in_a_subgroup"]
     for incident, name in zip(job.incidents, names, strict=True):
-        assert f"in {name}" in incident["traceback"] and "/regroup/" not in incident["traceback"]
+        assert f"in {name}" in incident["traceback"] and OUR_SOURCE not in incident["traceback"]
     assert "GIL" in job.incidents[1]["notes"][0] and "stopped" in job.incidents[2]["notes"][0]
     assert "in __getitem__" in job.incidents[3]["traceback"]
     assert job.incidents[0]["parties"][0]["ranks"] == job.incidents[0]["victims"] == [1, 2]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
-from harness import REGROUP, needs_recorder
+from harness import OUR_SOURCE, REGROUP, needs_recorder
 from in_place import START, kept, rungs
 
 import regroup
@@ -65,7 +65,7 @@ def test_the_function_is_interrupted_wherever_it_is(jobs, flags):
     assert job.fact("result0") == job.fact("result1") == ["given", 7]
     [log] = jobs.folder.glob("logs/*/attempt_3/1/stdout.log")
     assert re.findall("attempt.*", log.read_text()) == ["attempt 3"]
-    assert "/regroup/" not in job.incidents[0]["traceback"]
+    assert OUR_SOURCE not in job.incidents[0]["traceback"]
 
 
 def test_only_the_rank_that_cannot_stay_gets_a_new_process(jobs):
