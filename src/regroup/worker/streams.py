@@ -24,8 +24,9 @@ def redirect(start: m.Start) -> None:
     except OSError as error:
         os.environ["TORCHELASTIC_ERROR_FILE"] = ""  # Or @record would hide an error by its own.
         words = f"cannot make the log folder {os.fsdecode(start.folder)} ({error.strerror})"
+        instead = "the rank writes to the console, or on in its last log"
         with contextlib.suppress(OSError):
-            print(f"regroup: {plain(words)}; the rank's output goes here", file=sys.stderr)
+            print(f"regroup: {plain(words)}; {instead}", file=sys.stderr)
 
 
 def reopen() -> None:
