@@ -1,5 +1,6 @@
 """The faults. Each is done to a job that trains, and says what verdict it should get."""
 
+import os
 import random
 import signal
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ import psutil
 
 from benchmarks.chaos_rig import Rig
 
+ESTABLISHED = "01"
 RECOVERY_S = 0.15
 NODE_TIMEOUT_S = 3
 OUTAGE_S = (NODE_TIMEOUT_S + 1, 2.5 * NODE_TIMEOUT_S)  # A node gives up after three timeouts.
@@ -21,6 +23,7 @@ class Blow(NamedTuple):
     ranks: tuple[int, ...] = ()
     frozen: bool = False
     again: bool = False  # Some rank was killed as well, in this attempt or at the next one's start.
+    missed: bool = False  # There was no such process just then.
 
 
 class Fault(NamedTuple):
@@ -80,7 +83,7 @@ def kill_keeper(rig: Rig, chance: random.Random) -> Blow:
 def kill_store(rig: Rig, chance: random.Random) -> Blow:
     stores = [each for each in _named(rig, "store") if _serves_ranks(each)]
     _signal(stores, signal.SIGKILL)
-    return Blow("signal" if stores else None)
+    return Blow("signal" if stores else None, missed=not stores)
 
 
 def kill_helper(name: str) -> Callable[[Rig, random.Random], Blow]:
@@ -92,7 +95,7 @@ def kill_helper(name: str) -> Callable[[Rig, random.Random], Blow]:
         _signal(chosen, signal.SIGKILL)
         if name == "template":  # Or ranks would wait for its import beyond the short hang timeout.
             rig.wait(lambda: len({*_named(rig, name)} - {*chosen}) >= len(found), "a new template")
-        return Blow(None)
+        return Blow(None, missed=not chosen)
 
     return strike
 
@@ -182,8 +185,12 @@ def _children(process: psutil.Process) -> list[psutil.Process]:
 
 def _serves_ranks(store: psutil.Process) -> bool:
     """A store that waits for its attempt has only both ends of its own connection."""
-    with suppress(psutil.NoSuchProcess):
-        return sum(each.status == "ESTABLISHED" for each in store.net_connections("tcp")) > 2
+    folder = Path(f"/proc/{store.pid}")  # psutil would look in our own network namespace.
+    with suppress(OSError):
+        held = {os.readlink(fd) for fd in (folder / "fd").iterdir()}
+        tables = "".join(table.read_text() for table in folder.glob("net/tcp*"))
+        rows = map(str.split, tables.splitlines())
+        return sum(row[3] == ESTABLISHED and f"socket:[{row[9]}]" in held for row in rows) > 2
     return False
 
 

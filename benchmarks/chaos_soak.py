@@ -75,8 +75,9 @@ def soak(
         ),
     }
     rows = [_fault_row(fault, strikes, rig) for fault in faults]
+    struck = sum(not strike.blow.missed for strike in strikes)
     notes = [
-        f"{len(strikes)} of {count} faults with seed {seed}, in {took_s:.0f} s; {rig.attempt + 1}"
+        f"{struck} of {count} faults with seed {seed}, in {took_s:.0f} s; {rig.attempt + 1}"
         f" attempts and {len(rig.nodes)} launchers. Times are from the fault to the next finished"
         " step on all ranks."
     ]
@@ -102,7 +103,7 @@ def soak(
 
 
 def _fault_row(fault: Fault, strikes: Sequence[Strike], rig: Rig) -> list[str]:
-    ours = [strike for strike in strikes if strike.name == fault.name]
+    ours = [strike for strike in strikes if strike.name == fault.name and not strike.blow.missed]
     times = [checks.downtime_s(strike, rig.steps, rig.size) for strike in ours if strike.blow.kind]
     known = [seconds for seconds in times if seconds is not None]
     return [fault.name, f"{len(ours)} times" + (f", {spread(known, 's')}" if known else ""), "", ""]
