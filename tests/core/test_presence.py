@@ -350,3 +350,17 @@ def test_a_usable_snapshot_is_restored_only_from_nodes_that_hold_it(first, secon
             [home] = [at for at, one in enumerate(old) if source.rank in one.ranks]
             holders = {old[home].name} | (set() if source.full else {buddy(old, home)})
             assert source.node in holders & present
+
+
+@pytest.mark.parametrize(
+    ("imported_at", "ends_at", "words"), [(50, 60, "check the endpoint"), (None, 600, "torch is")]
+)
+def test_a_slow_import_is_not_held_against_the_endpoint(imported_at, ends_at, words):
+    cluster = ClusterSpec("tcpstore", (("127.0.0.1", 1),), "id", 2, 2, join_timeout_s=10)
+    state = s.new_presence(JobSpec("id", ("train.py",), cluster=cluster), Member("a"), 0)
+    state, _ = presence.decide(state, s.Tick(), 49)
+    if imported_at:
+        state, _ = presence.decide(state, s.Available(), imported_at)
+    assert presence.deadline(state) == ends_at
+    said, ended = presence.decide(state, s.Tick(), ends_at)[1]
+    assert words in said.text and ended == s.Exit(1)

@@ -11,6 +11,10 @@ import psutil
 import pytest
 from harness import GLOO, OUR_SOURCE, REGROUP, needs_recorder, wait_until
 
+from regroup.cli.jobs import ask
+from regroup.core.status import Query
+from regroup.process import channel
+
 ONE = "one = lambda size=4: torch.ones(size)\n"
 
 
@@ -285,14 +289,16 @@ def test_a_suspended_job_and_one_in_its_grace_are_never_hung(jobs):
         flags=["--hang-timeout=4"],
     )
     job.fact("up0"), job.fact("up1")
-    wait_until(lambda: ranks_of(job)[1]["state"] == "waiting", "the wait")
-    everyone = job.processes()
+    # The hang timeout is running, so nothing slow here: not even a Python for `regroup status`.
+    address = channel.jobs_of_this_user()[job.pid]
+    wait_until(lambda: ask(address, Query(ranks=True)).ranks[1].state == "waiting", "the wait")
+    everyone = [launcher := psutil.Process(job.pid), *launcher.children(recursive=True)]
     for process in everyone:  # As a scheduler suspends.
         process.suspend()
     subprocess.run(["sleep", "5"])  # The suspension has to outlast the timeout.
     for process in everyone:
         process.resume()
-    ranks_of(job)
+    assert ask(address, Query(ranks=True))
     job.tell("go")
     job.fact("through0"), job.fact("through1")
     job.signal(signal.SIGTERM)

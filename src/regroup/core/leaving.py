@@ -14,6 +14,7 @@ from regroup.core.presence_state import Presence, Step
 from regroup.core.story import Story
 
 OUT_OF_REACH = 3.0  # Node timeouts.
+_IMPORT_S = 600.0  # For torch, without which the engine cannot be asked.
 _RETIRE_S = 2.0
 _LOOK_S = 0.025
 
@@ -81,7 +82,8 @@ def give_up_at(presence: Presence) -> float:
     cluster = presence.cluster
     if cluster.alone:
         return math.inf
-    join_by = math.inf if presence.admitted else presence.since + cluster.join_timeout_s
+    join_s = cluster.join_timeout_s if presence.ready else max(cluster.join_timeout_s, _IMPORT_S)
+    join_by = math.inf if presence.admitted else presence.since + join_s
     hear_by = presence.renewed_at + OUT_OF_REACH * cluster.node_timeout_s
     return min(join_by, hear_by if presence.welcomed else math.inf)
 
@@ -94,6 +96,8 @@ def give_up(presence: Presence, now: float) -> Step:
         reason = (
             f"{cluster.where} has been out of reach for {now - presence.renewed_at:.0f} s ({why})"
         )
+    elif not presence.ready:
+        reason = f"torch is still not imported after {now - presence.since:.0f} s; check its disk"
     else:
         reason = (
             f"could not join the job through {cluster.where} in {cluster.join_timeout_s:g} s"

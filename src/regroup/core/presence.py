@@ -46,7 +46,8 @@ def _note(presence: Presence, event: s.Event, now: float) -> Step:
         case s.Tell():
             return _told(presence, event.fact, now)
         case s.Available():
-            return s.offer(replace(presence, ready=True)), []
+            since = presence.since if presence.ready else now
+            return s.offer(replace(presence, ready=True, since=since)), []
         case s.Offer():
             return s.offer(replace(presence, store_port=event.store_port)), []
         case k.Connected():
