@@ -24,49 +24,60 @@ class Call:
         self.error: BaseException | None = None
         self.abandoned = False
         self._thread: int | None = None
-        self._guard = threading.Lock()
-        self._settled = threading.Lock()  # Released when it has ended or was abandoned.
-        self._settled.acquire()
+        # Whoever takes this first settles the call. No one waits for it: the thread can get its
+        # exception between taking a lock and entering the `with` block that would release it.
+        self._turn = threading.Lock()
+        self._settled, self._struck = _held_lock(), _held_lock()
         self._is_settled = False
         _running.add(self)
         _thread.start_new_thread(self._run, (function,))
 
     def wait(self, timeout_s: float = -1) -> bool:
-        if not self._settled.acquire(timeout=timeout_s):
-            return False
-        self._settled.release()
-        return True
+        """Until it has ended or was abandoned."""
+        if not self._is_settled and self._settled.acquire(timeout=timeout_s):
+            self._settled.release()
+        return self._is_settled
 
     def abandon(self) -> None:
         """The thread stays in its C call, but runs no more of its Python once that returns."""
-        with self._guard:
-            if self._is_settled:
-                return
-            self.abandoned = self._is_settled = True
+        if not self._turn.acquire(blocking=False):
+            return
+        try:
+            self.abandoned = True
             if self._thread is not None:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(self._thread), ctypes.py_object(SystemExit)
                 )
-            self._settled.release()
+        finally:
+            self._struck.release()
+            self._settle()
+
+    def _settle(self) -> None:
+        self._is_settled = True
+        self._settled.release()
 
     def _run(self, function: Callable[[], Any]) -> None:
         result = error = None
         try:
             try:
-                with self._guard:
-                    if self.abandoned:
-                        return
-                    self._thread = threading.get_ident()
-                result = function()
+                self._thread = threading.get_ident()
+                result = None if self.abandoned else function()
             except BaseException as raised:
                 error = raised
-            with self._guard:
-                if not self._is_settled:
-                    self.result, self.error, self._is_settled = result, error, True
-                    self._settled.release()
+            if self._turn.acquire(blocking=False):
+                self.result, self.error = result, error
+                self._settle()
+            else:
+                self._struck.acquire()  # Or the exception could hit the next thread with our id.
         finally:
             del function, result, error  # A destructor that blocks counts as still running.
             _running.discard(self)
+
+
+def _held_lock() -> threading.Lock:
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
 
 
 def wait_all(calls: Iterable[Call], timeout_s: float) -> bool:
