@@ -1,9 +1,13 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+CUDA_TORCH ?= torch==2.14.1
 SEED ?= 0
 BIN := .venv/bin
+CUDA_BIN := .venv-cuda/bin
+# Real cards if there are any, and else the stand-in.
+ON_GPUS := $(if $(wildcard /dev/nvidia[0-9]*),,tests/nccl/standin/fakegpu.py $(CUDA_BIN)/python --)
 
-.PHONY: demo test test-all lint bench soak
+.PHONY: demo test test-quick test-nccl gpu-check lint bench soak
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -11,14 +15,26 @@ BIN := .venv/bin
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+.venv-cuda/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	$(CUDA_BIN)/pip install --quiet '$(CUDA_TORCH)'
+	$(CUDA_BIN)/pip install --quiet --editable '.[test]'
+	touch $@
+
 demo: .venv/ready
 	@PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: .venv/ready
-	$(BIN)/pytest --numprocesses 2 -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 --ignore tests/nccl
 
-test-all: .venv/ready
-	$(BIN)/pytest --numprocesses 2
+test-quick: .venv/ready
+	$(BIN)/pytest --numprocesses 2 --ignore tests/nccl -m 'not slow'
+
+test-nccl: .venv-cuda/ready
+	$(ON_GPUS) $(CUDA_BIN)/pytest --numprocesses 2 tests/nccl
+
+gpu-check: .venv-cuda/ready
+	$(ON_GPUS) $(CUDA_BIN)/python -m benchmarks.gpu_check $(ONLY)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

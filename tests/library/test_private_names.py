@@ -14,6 +14,7 @@ from torch.distributed.tensor import DeviceMesh, Replicate, distribute_tensor
 from regroup.comm import private, slate
 
 newest = needs_torch("2.13", "some of them are lacking")
+OF_CUDA = {"contexts", "nccl"}  # tests/nccl asks for these.
 SOURCE = ROOT / "src/regroup"
 # Python's own, and those of the optional libraries.
 NOT_TORCHS = {
@@ -39,7 +40,7 @@ def things():
 
 
 @newest
-@pytest.mark.parametrize("feature", private.FEATURES)
+@pytest.mark.parametrize("feature", sorted(private.FEATURES.keys() - OF_CUDA))
 def test_torch_has_each_name(feature, things):
     assert private.missing(feature, things.get(feature)) == [], private.FEATURES[feature][0]
 

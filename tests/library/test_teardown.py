@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import regroup
-from regroup.comm import flag, groups, nccl
+from regroup.comm import flag, groups
 
 
 class Group(dist.ProcessGroup):
@@ -111,14 +111,19 @@ def test_a_teardown_that_hangs_is_left_behind_at_the_deadline(monkeypatch, has_a
         assert dist.is_initialized()
 
 
-def test_nccls_settings_hold_inside_the_block_and_the_users_own_win(monkeypatch):
+def test_groups_are_built_under_nccls_settings_and_the_users_own_win(monkeypatch):
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
     monkeypatch.setenv("TORCH_NCCL_ENABLE_MONITORING", "1")
     before = dict(os.environ)
-    with block(timeout=timedelta(seconds=45)):
-        [group] = SEEN.made
-    assert group.variables["TORCH_NCCL_USE_COMM_NONBLOCKING"] == "1"
-    assert group.variables["TORCH_NCCL_NONBLOCKING_TIMEOUT"] == "45"
-    assert group.variables["TORCH_NCCL_ENABLE_MONITORING"] == "1" and dict(os.environ) == before
+    with block():
+        dist.new_group()
+    for group in SEEN.made:
+        assert dict(group.variables.items() - before.items()) == {
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
+            "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+            "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
+        }
+    assert len(SEEN.made) == 2 and dict(os.environ) == before
 
 
 def test_a_group_built_inside_a_handler_is_destroyed_as_usual():
@@ -180,11 +185,3 @@ def test_a_wait_ends_as_ready_timed_out_or_aborted():
     with pytest.raises(regroup.Aborted, match="why"):
         regroup.wait(lambda: regroup.abort("why") or True, timeout=0)
     assert word.value == 1 and not issubclass(regroup.Aborted, Exception)
-
-
-def test_nccls_init_may_take_as_long_as_a_later_groups_timeout(monkeypatch):
-    monkeypatch.delenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", raising=False)
-    with nccl.abortable("nccl", None):
-        nccl.allow(timedelta(hours=1)), nccl.allow(timedelta(seconds=1))
-        assert os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] == "3600"
-    assert "TORCH_NCCL_NONBLOCKING_TIMEOUT" not in os.environ

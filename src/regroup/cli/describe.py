@@ -48,6 +48,8 @@ def describe(
     cold = bool(flags.cold) or mode == "program" or python != sys.executable
     if cold and flags.preload:
         notices.append("--preload has no effect: workers start cold")
+    if cold and flags.standby_context:
+        notices.append("--standby-context has no effect: workers start cold")
     signals = _DEFAULT_SIGNALS if flags.signals_to_handle is None else flags.signals_to_handle
     environment = {
         "TORCHELASTIC_SIGNALS_TO_HANDLE": signals,
@@ -82,6 +84,7 @@ def describe(
         cold=cold,
         preload=_preload(flags.preload or []),
         learn=not flags.no_learn_imports,
+        standby_context=flags.standby_context,
         environment=environment,
         visible_devices=_visible_devices(nproc, variables) if flags.virtual_local_rank else None,
         cpus=_cpus(flags.numa_binding, nproc),

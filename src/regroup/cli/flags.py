@@ -65,6 +65,7 @@ _OURS: list[tuple[str, str, dict[str, Any]]] = [
         {"metavar": "MOD[,MOD]", "action": "append"},
     ),
     ("--no-learn-imports", "do not import the script's packages ahead of a restart", _SWITCH),
+    ("--standby-context", "make each CUDA context ahead of a restart; costs GPU memory", _SWITCH),
     (
         "--no-restart-on",
         "exit statuses that end the job whatever the budget",

@@ -33,7 +33,8 @@ def abort(reason: str = "aborted") -> None:
 def free_waits() -> None:
     """The flag is set; now end the waits that do not look at it."""
     if notes.hooked:
-        sys.modules["regroup.comm.groups"].abort_all()
+        # Under `regroup run`, the probe decides what becomes of NCCL's work.
+        sys.modules["regroup.comm.groups"].abort_all(nccl=not notes.supervised)
 
 
 def _tell_and_free() -> None:

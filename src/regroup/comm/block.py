@@ -9,7 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from regroup.comm import flag, groups, nccl, stores
+from regroup.comm import flag, groups, stores
+from regroup.comm.notes import notes
 from regroup.comm.waiting import to_seconds
 from regroup.core.errors import Aborted
 from regroup.core.evidence import nature_of
@@ -48,8 +49,6 @@ class process_group:
                 )
             flag.renew()
             stack.enter_context(stores.fresh_keys())
-            backend, timeout = self._arguments.get("backend"), self._arguments.get("timeout")
-            stack.enter_context(nccl.abortable(backend, timeout))
             stack.push(finish)
             dist.init_process_group(**self._arguments)
             self._stack = stack.pop_all()
@@ -74,7 +73,7 @@ def finish(
     if error is None and not aborted:
         groups.destroy()
         return
-    groups.tear_down(f"{type(error).__name__} was raised")
+    groups.tear_down(f"{type(error).__name__} was raised", abort_work=not notes.supervised)
     # An abort reaches a collective as a broken connection, and may not reach the work at all.
     cut_off = error is not None and nature_of(error) in ("lost-contact", "timed-out")
     if aborted and (cut_off or error is None):

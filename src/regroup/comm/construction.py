@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from regroup.comm import flag, gloo
 from regroup.comm.threads import Call
@@ -15,6 +16,7 @@ from regroup.process import linux
 
 _LOOK_S = 0.01
 _building: set[Call] = set()
+_left_in_nccl: list[Call] = []
 
 
 def current_device() -> int | None:
@@ -51,6 +53,8 @@ def build(function: Callable[[], Any], size: int = 0, backend: str = "") -> Any:
         flag.check()
     except BaseException:
         call.abandon()
+        if call.abandoned and size and backend != "gloo" and dist.is_nccl_available():
+            _left_in_nccl.append(call)
         if call.abandoned and size:
             addresses = gloo.listeners(gloo.threads() - before)
             Call(lambda: gloo.stand_in_for_peers(addresses, size))
@@ -73,6 +77,12 @@ def outcome(call: Call) -> Any:
     if call.error is not None:
         raise call.error
     return call.result
+
+
+def is_left_in_nccl() -> bool:
+    """Whether a construction that was given up still runs, and may be setting up a communicator."""
+    _left_in_nccl[:] = [call for call in _left_in_nccl if call.is_running]
+    return bool(_left_in_nccl)
 
 
 def abandon_all() -> None:

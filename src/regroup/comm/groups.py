@@ -1,6 +1,8 @@
 """Aborting every group of this process, and leaving torch as if it had never had one."""
 
+import atexit
 import contextlib
+import ctypes
 import inspect
 import sys
 import time
@@ -11,15 +13,29 @@ from typing import Any
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
-from regroup.comm import construction, flag, gloo, private, stores
+from regroup.comm import (
+    construction,
+    cuda,
+    device_groups,
+    device_waits,
+    flag,
+    gloo,
+    graphs,
+    private,
+    spoiled,
+    stores,
+)
 from regroup.comm.notes import notes
 from regroup.comm.threads import Call, wait_all
 
 ABORT_TIMEOUT_S = 10.0
+_WATCHDOG_S = 0.15  # torch's watchdog looks at its collectives ten times a second.
+_BUILDER_S = 0.5
 
 torch_destroy = inspect.unwrap(c10d.destroy_process_group)
 devices: dict[str, int | None] = {}  # By group name: where its builder stood.
 _aborts: dict[ProcessGroup, Call] = {}
+_spared: dict[ProcessGroup, int | None] = {}  # Forgotten by torch but not aborted; with devices.
 
 
 def live() -> list[ProcessGroup]:
@@ -38,25 +54,75 @@ def count_collectives() -> int:
     return total
 
 
-def abort_all() -> None:
+def abort_all(nccl: bool) -> None:
     """Start the aborts, if the flag is set. Waits for neither a peer nor a device."""
     with flag.aborting():
         if not flag.abort_flag().is_set():
             return
         construction.abandon_all()
-        # One thread for each: a kernel of one group can block another's abort until its own.
-        for group, name in _names().items():
-            if group not in _aborts:
-                bound = getattr(group, "bound_device_id", None)
-                device = bound.index if bound and bound.type == "cuda" else devices.get(name)
-                _aborts[group] = Call(construction.on_device(device, _abort_of(group)))
+        if nccl and not _aborts.keys() >= set(live()) and has_device_work():
+            spoiled.note_abort()
+        for group, device in (_spared | _devices()).items():
+            if group not in _aborts and (nccl or not device_groups.find(group)):
+                _aborts[group] = _start_abort(group, device)
         gloo.cut_connections(peers_are_told=flag.attempt_ended())
         stores.cut_connections()
 
 
-def _abort_of(group: ProcessGroup) -> Callable[[], None]:
-    abort = getattr(group, "abort", None)
-    return abort or (lambda: torch_destroy(group))
+def _devices() -> dict[ProcessGroup, int | None]:
+    found = {}
+    for group, name in _names().items():
+        bound = getattr(group, "bound_device_id", None)
+        found[group] = bound.index if bound and bound.type == "cuda" else devices.get(name)
+    return found
+
+
+def _start_abort(group: ProcessGroup, device: int | None) -> Call:
+    """One thread for each: a kernel of one group can block another's abort until its own."""
+    abort = getattr(group, "abort", None) or (lambda: torch_destroy(group))
+    return Call(construction.on_device(device, abort))
+
+
+def has_device_work() -> bool:
+    """Whether NCCL may have work that is not done, which an abort would cut short."""
+    if not device_groups.live():
+        return False
+    sample = cuda.sampler.take()
+    return sample.busy or device_waits.has_pending()
+
+
+def obstacle() -> str:
+    """Why this process could not go on after an abort of its NCCL groups, if it could not."""
+    if graphs.any_alive():
+        return "a CUDA graph has captured a collective, and NCCL cannot abort while it is alive"
+    if device_groups.live() and c10d._world.pg_coalesce_state:
+        return "it was stopped in the middle of a coalesced NCCL call"
+    deadline = time.monotonic() + _BUILDER_S
+    while construction.is_left_in_nccl():
+        if time.monotonic() > deadline:
+            return "it is setting up an NCCL communicator, which cannot be interrupted"
+        time.sleep(0.005)
+    return ""
+
+
+def abort_spared() -> None:
+    """Before new groups are built."""
+    wait_all([_start_abort(group, device) for group, device in _spared.items()], ABORT_TIMEOUT_S)
+    for group in _spared:
+        device_groups.remove(group)
+    Call(list(_spared).clear)
+    _spared.clear()
+
+
+def has_spared() -> bool:
+    return bool(_spared)
+
+
+@atexit.register
+def _keep_spared() -> None:
+    """Their destructors would wait for their work."""
+    for group in _spared:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
 
 def note_leaving() -> None:
@@ -68,13 +134,20 @@ def destroy() -> None:
     """The collective way, for success."""
     if c10d.is_initialized():
         note_leaving()
+        groups = live()
         torch_destroy()
+        for group in groups:
+            device_groups.remove(group)
     devices.clear()
     restore_excepthook()
 
 
-def tear_down(reason: str) -> bool:
-    """Abort all groups and forget them. False if that could not be done in time."""
+def tear_down(reason: str, abort_work: bool) -> bool:
+    """Abort all groups and forget them. False if that could not be done in time.
+
+    Without `abort_work`, NCCL's groups are spared until new ones are built if they may have work.
+    An abort would spoil tensors here and on the peers, and their scripts might save them.
+    """
     timeout_s = ABORT_TIMEOUT_S
     if private.lacks("groups"):
         wait_all([Call(torch_destroy)] if c10d.is_initialized() else [], timeout_s)
@@ -82,8 +155,9 @@ def tear_down(reason: str) -> bool:
     if live():
         note_leaving()
     aborted = flag.abort_flag().is_set()
+    spare = not abort_work and _is_to_be_spared()
     flag.raise_flag(reason)
-    abort_all()
+    abort_all(nccl=not spare)
     calls = list(_aborts.values())
     finished = wait_all(calls, timeout_s)
     if not finished:
@@ -101,16 +175,32 @@ def tear_down(reason: str) -> bool:
     return finished
 
 
+def _is_to_be_spared() -> bool:
+    if flag.attempt_ended() or graphs.any_alive():
+        return bool(device_groups.live())  # The process is about to end.
+    deadline = time.monotonic() + _WATCHDOG_S
+    while has_device_work():
+        if time.monotonic() > deadline:
+            warnings.warn(
+                "regroup: NCCL has work that is not done, and an abort would spoil what it writes."
+                " It is aborted when the next default group is built; until then, waiting for the"
+                " GPU may block.",
+                stacklevel=2,
+            )
+            return True
+        time.sleep(0.005)
+    return False
+
+
 def _forget() -> None:
-    groups = live()
-    # With no names left, torch's own routine clears its registries and calls no group.
-    c10d._world.pg_names.clear()
-    if c10d.is_initialized():
-        c10d._abort_process_group()
-    for group in groups:  # A construction that failed halfway leaves these.
-        for registry in ("pg_map", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
-            getattr(c10d._world, registry).pop(group, None)
-    c10d._world.tags_to_pg.clear()
+    groups = [*_spared, *live()]
+    _spared.update(_devices())
+    for group in _aborts:
+        _spared.pop(group, None)
+        device_groups.remove(group)
+    c10d._update_default_pg(None)
+    for registry in private.REGISTRIES:
+        getattr(c10d._world, registry).clear()
     c10d._unregister_all_process_groups()
     c10d._world.group_count = 0
     _aborts.clear()

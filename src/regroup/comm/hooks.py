@@ -17,7 +17,18 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from regroup.comm import construction, flag, groups, nccl, private, recorder, stores
+from regroup.comm import (
+    construction,
+    device_groups,
+    flag,
+    graphs,
+    groups,
+    nccl,
+    private,
+    recorder,
+    spoiled,
+    stores,
+)
 from regroup.comm import waits as waits  # The probe finds it loaded, and never imports torch.
 from regroup.comm.notes import GroupNote, notes
 from regroup.core.text import name_ranks
@@ -32,7 +43,8 @@ def _building(name: str, members: Sequence[int], timeout: timedelta | None) -> I
     label = f"group {name[:8]} ({name_ranks(members)})" if members else "the default group"
     note = notes.building[threading.get_ident()] = GroupNote(name, label, members, timeout_s)
     try:
-        yield note
+        with nccl.settings(notes.supervised, stores.in_block()):
+            yield note
     finally:
         del notes.building[threading.get_ident()]
 
@@ -43,6 +55,8 @@ def _building_default_group(first_step: bool) -> Iterator[None]:
     if first_step:
         if not stores.in_block():  # A block has renewed it, and an abort may have come since.
             flag.renew()
+        groups.abort_spared()
+        spoiled.clear()
         recorder.forget_groups()
         notes.began_group, notes.left_at, notes.groups = True, None, {}
         notes.on_joining()
@@ -79,12 +93,11 @@ def _new_group(original: Callable[..., Any]) -> Callable[..., Any]:
         name, size = call.arguments["group_name"], call.arguments["group_size"]
         members, timeout = call.arguments["global_ranks_in_group"], call.arguments.get("timeout")
         backend = str(call.arguments.get("backend")).lower()
-        nccl.allow(timeout)
         groups.devices[name] = construction.current_device()
         if members:
             with _building(name, tuple(members), timeout) as note:
                 built = construction.build(lambda: original(*args, **kwargs), size, backend)
-                notes.groups[name] = note
+                _note_built(built[0], note)
             return built
 
         def build_default() -> Any:
@@ -94,12 +107,37 @@ def _new_group(original: Callable[..., Any]) -> Callable[..., Any]:
         with _building_default_group(first_step=not _met), _building(name, (), timeout) as note:
             _met.clear()
             built = construction.build(build_default, size, backend)
-            notes.groups[name] = note._replace(members=range(size))
+            _note_built(built[0], note._replace(members=range(size)))
         notes.rank = call.arguments["group_rank"]
         notes.on_joined()
         return built
 
     return new_group
+
+
+def _split_group(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`split_group`, and a DeviceMesh under `device_id`, do not go by way of `new_group`."""
+
+    def split_group(parent: Any, ranks: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+        known, name = notes.groups.get(parent.group_name), kwargs.get("group_name")
+        if known is None or name is None:
+            return original(parent, ranks, *args, **kwargs)
+        members = tuple(known.members[rank] for rank in ranks)
+        groups.devices[name] = groups.devices.get(known.name)
+        with _building(name, members, kwargs.get("timeout")) as note:
+            built = construction.build(lambda: original(parent, ranks, *args, **kwargs), len(ranks))
+            if built is not None:
+                _note_built(built, note)
+        return built
+
+    return split_group
+
+
+def _note_built(group: Any, note: GroupNote) -> None:
+    notes.groups[note.name] = note
+    if device_groups.add(group, note):
+        graphs.install()
+        spoiled.guard_saving()
 
 
 def _destroy(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,13 +148,15 @@ def _destroy(original: Callable[..., Any]) -> Callable[..., Any]:
         leaving_well = isinstance(error, SystemExit) and not error.code
         failing = error is not None and id(error) != _handling and not leaving_well
         if whole and (failing or aborted):
-            groups.tear_down(f"destroy_process_group was called under {type(error).__name__}")
+            reason = f"destroy_process_group was called under {type(error).__name__}"
+            groups.tear_down(reason, abort_work=False)
         elif whole and c10d.is_initialized():
             groups.destroy()
-        elif failing and not aborted:
-            c10d._abort_process_group(group)
-        elif not aborted:
-            original(group)
+        elif aborted or (failing and device_groups.find(group) and groups.has_device_work()):
+            pass  # It goes with the default group.
+        else:
+            (c10d._abort_process_group if failing else original)(group)
+            device_groups.remove(group)
 
     return destroy_process_group
 
@@ -130,6 +170,8 @@ def _install() -> None:
     ):
         original = getattr(c10d, name)
         setattr(c10d, name, functools.wraps(original)(wrap(original)))
+    if split := getattr(dist.ProcessGroup, "split_group", None):
+        dist.ProcessGroup.split_group = functools.wraps(split)(_split_group(split))  # type: ignore[method-assign]
     dist.destroy_process_group = c10d.destroy_process_group
     notes.hooked = True
 
@@ -137,4 +179,6 @@ def _install() -> None:
 if not private.lacks("groups"):
     private.lacks("recorder")
     private.lacks("loader-stacks")
+    if dist.is_nccl_available():
+        private.lacks("contexts")  # A standby asks while torch is hidden from imports.
     _install()

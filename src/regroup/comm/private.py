@@ -7,10 +7,14 @@ import sys
 # Functions that are looked for in stacks.
 LOADER_WAIT = "_try_get_data"
 LOADER_LOOP = "_worker_loop"
+COALESCING = ("_coalescing_manager", "batch_isend_irecv")
 EXCEPTHOOK = "_distributed_excepthook"  # What `init_process_group` wraps around the script's.
 
 _C10D = "torch.distributed.distributed_c10d"
-_REGISTRIES = "pg_names pg_map pg_group_ranks pg_backend_config pg_to_tag tags_to_pg group_count"
+REGISTRIES = (
+    *("pg_names", "pg_map", "pg_group_ranks", "pg_backend_config", "pg_to_tag", "tags_to_pg"),
+    "pg_coalesce_state",
+)
 
 # For each feature: what follows without it, and its names. A name is `module:path`, or `.attribute`
 # of the object at hand.
@@ -18,19 +22,32 @@ FEATURES: dict[str, tuple[str, list[str]]] = {
     "groups": (
         "groups cannot be aborted, hangs are not explained, and restarts need new processes",
         [
-            *(f"{_C10D}:_world.{registry}" for registry in _REGISTRIES.split()),
+            *(f"{_C10D}:_world.{registry}" for registry in (*REGISTRIES, "group_count")),
             f"{_C10D}:_World.default_pg.fget",
             f"{_C10D}:_new_process_group_helper",
             f"{_C10D}:_store_based_barrier",
             f"{_C10D}:_unregister_all_process_groups",
             f"{_C10D}:_abort_process_group",
-            f"{_C10D}:ProcessGroup._get_backend_name",
+            f"{_C10D}:_update_default_pg",
+            f"{_C10D}:ProcessGroup._get_backend",
             f"{_C10D}:ProcessGroup._get_sequence_number_for_group",
         ],
     ),
     "recorder": (
         "a hang on Gloo is explained by stacks alone",
         ["torch:_C._distributed_c10d._dump_fr_trace_json"],
+    ),
+    "nccl": (
+        "a hang on NCCL is not seen, and an abort can spoil what the script then saves",
+        [".get_error", "._get_sequence_number_for_group"],
+    ),
+    "saving": (
+        "torch.save is not refused after an abort of NCCL",
+        ["torch:serialization._check_save_filelike"],
+    ),
+    "contexts": (
+        "only the current CUDA device is waited for, and --standby-context has no effect",
+        ["torch:_C._cuda_hasPrimaryContext", "torch:cuda._lazy_call"],
     ),
     "slate": (
         "a restartable function is restarted in a new process",

@@ -24,6 +24,12 @@ def place() -> tuple[int, int] | None:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
 
 
+def bound_gpu() -> int | None:
+    """The `device_id` of the default group."""
+    bound = getattr(dist.group.WORLD, "bound_device_id", None) if dist.is_initialized() else None
+    return int(bound.index) if bound and bound.type == "cuda" else None
+
+
 def unwrap(module: torch.nn.Module) -> tuple[torch.nn.Module, DistributedDataParallel | None]:
     """The module under torch.compile and DDP, whose names a checkpoint should have."""
     wrapper = None

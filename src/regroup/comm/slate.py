@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from regroup.comm import private
+from regroup.comm import cuda, private
 from regroup.comm.threads import Call
 
 _TENSOR = "torch.distributed.tensor"
@@ -70,8 +70,10 @@ def wipe(retired: list[Any]) -> None:
     Call(retired.clear)
 
 
-def check_device() -> None:
-    """Raises if an error has stuck to the CUDA context, which only a new process can mend."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-        torch.ones(1, device="cuda").add_(1).item()
+def reset_devices() -> None:
+    """Raises if an error has stuck to a CUDA context, which only a new process can mend."""
+    for device in cuda.devices():
+        torch.cuda.synchronize(device)
+        torch.ones(1, device=f"cuda:{device}").add_(1).item()
+    # The allocator caches by stream, and the next attempt has new streams. NCCL needs room too.
+    torch.cuda.empty_cache()

@@ -32,6 +32,10 @@ class Call:
         _running.add(self)
         _thread.start_new_thread(self._run, (function,))
 
+    @property
+    def is_running(self) -> bool:
+        return self in _running
+
     def wait(self, timeout_s: float = -1) -> bool:
         """Until it has ended or was abandoned."""
         if not self._is_settled and self._settled.acquire(timeout=timeout_s):

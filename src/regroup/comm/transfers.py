@@ -1,4 +1,4 @@
-"""Noting sends and receives, which the flight recorder leaves out on Gloo."""
+"""Noting the sends and receives that the recorder leaves out: Gloo's, and NCCL's as it connects."""
 
 import contextlib
 import functools
@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from torch.distributed import ProcessGroup, Work
+
+from regroup.comm import device_groups
 
 
 class Transfer(NamedTuple):
@@ -19,6 +21,7 @@ class Transfer(NamedTuple):
 
 posted: "weakref.WeakKeyDictionary[Work, Transfer]" = weakref.WeakKeyDictionary()
 waited_for: dict[int, Transfer] = {}  # By thread.
+calling: dict[int, Transfer] = {}  # By the thread that is inside NCCL.
 finished = 0
 
 
@@ -32,9 +35,18 @@ def install() -> None:
 def _noting(original: Callable[..., Any], kind: Any, has_peer: bool) -> Callable[..., Any]:
     @functools.wraps(original)
     def post(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        on_device = device_groups.find(group)
+        if on_device and has_peer and len(args) > 1 and args[0] and args[0][0].is_cuda:
+            on_device.transfers += 1
+            on_device.unmatched = on_device.collectives
+            calling[threading.get_ident()] = Transfer(kind, on_device.note.name, args[1], 0)
+            try:
+                return original(group, *args, **kwargs)
+            finally:
+                del calling[threading.get_ident()]
         work = original(group, *args, **kwargs)
         with contextlib.suppress(TypeError, IndexError, RuntimeError):  # Another form of call.
-            if group._get_backend_name().lower() != "nccl" and args[0][0].device.type == "cpu":
+            if args[0][0].is_cpu:
                 _note_waits()
                 peer = args[1] if has_peer else None
                 posted[work] = Transfer(kind, group.group_name, peer, args[1 + has_peer])

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from regroup.core import stacks
+from regroup.core import device_faults, stacks
 from regroup.core.evidence import Death, Raised, RankEvidence
 from regroup.core.incident import Incident, OtherError
 from regroup.core.text import signal_name
@@ -40,7 +40,7 @@ class Charge(NamedTuple):
 def has_failed(rank: RankEvidence) -> bool:
     """Whether this rank dooms its attempt, as its cause or as a victim."""
     said = rank.testimony
-    if said.aborted or said.transport_broke:
+    if said.aborted or said.transport_broke or said.group_error:
         return True
     if rank.death:
         return rank.death.status != 0
@@ -60,6 +60,9 @@ def diagnose(ranks: Sequence[RankEvidence]) -> Incident:
         return _undecided(ranks)
     charge, culprit = min(charges, key=lambda pair: pair[0][:2])
     incident = blame(charge.incident, culprit)
+    if (raised := culprit.testimony.raised) and raised.device:
+        notes = (*device_faults.notes_on(raised.device), *incident.notes)
+        incident = replace(incident, device_fault=raised.device, notes=notes)
     alike = {
         rank.rank
         for other, rank in charges
@@ -213,8 +216,12 @@ def _killed(death: Death) -> Incident:
     )
 
 
+def _symptom(rank: RankEvidence) -> Raised | None:
+    return rank.testimony.group_error or rank.testimony.raised
+
+
 def _undecided(ranks: Sequence[RankEvidence]) -> Incident:
-    errors = [raised for rank in ranks if (raised := rank.testimony.raised)]
+    errors = [raised for rank in ranks if (raised := _symptom(rank))]
     first = min(errors, key=lambda raised: raised.at, default=Raised("the cause is unknown", ""))
     note = "Ranks lost contact, but none failed first. Look at the network between them."
     return Incident(

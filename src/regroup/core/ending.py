@@ -33,7 +33,8 @@ def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
     node = _begin(replace(node, verdict=verdict), now)
     reason = _reason(verdict) if verdict else "the attempt was ended"
     allowed = verdict is not None and verdict.then == "restart" and verdict.in_place
-    ranks, aborts = [], []
+    spoils = allowed and (node.place.nodes > 1 or any(rank.inside for rank in node.ranks))
+    ranks, aborts = [], list[n.Action]()
     for rank in node.ranks:
         if allowed and rank.inside and in_place.can_stay(node, rank):
             rank = replace(rank, staying=True, kill_at=now + rank.inside.abort_timeout_s)
@@ -41,8 +42,10 @@ def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
             rank = replace(rank, term_at=_term_at(rank, now))
         ranks.append(rank)
         if rank.alive and rank.probes:
-            aborts.append(n.TellProbes(rank.worker, m.Abort(reason, rank.staying)))
-    return replace(node.having(ranks), close_store_at=now + STORE_S), [*aborts]
+            aborts.append(n.TellProbes(rank.worker, m.Abort(reason, rank.staying, spoils)))
+        if rank.alive and rank.asked:  # It has not answered, and may be stopped.
+            aborts.append(n.TellKeeper(rank.worker, m.Signal(signal.SIGCONT)))
+    return replace(node.having(ranks), close_store_at=now + STORE_S), aborts
 
 
 def stop(node: Node, signum: int, now: float) -> Step:
@@ -76,6 +79,17 @@ def testified(node: Node, rank: Rank, now: float) -> Rank:
     if _aborting(node) and rank.evidence.testimony.ended_at is not None:
         return replace(rank, term_at=_term_at(rank, now))
     return rank
+
+
+def cannot_stay(node: Node, rank: Rank, word: m.CannotStay, now: float) -> Step:
+    if node.phase is not Phase.ENDING:
+        return node, []
+    fate = "gets a new process" if rank.staying else "is killed"
+    said: list[n.Action] = [n.Say(f"rank {rank.evidence.rank} {fate}: {word.reason}")]
+    if word.stuck:
+        kill = n.TellKeeper(rank.worker, m.Kill())
+        return node.having([_killed(node, rank, now)]), [*said, kill] if word.reason else [kill]
+    return node.having([replace(rank, staying=False, kill_at=now + node.spec.grace_s)]), said
 
 
 def detached(node: Node, rank: Rank, now: float) -> Rank:
@@ -164,10 +178,15 @@ def _signal(node: Node, rank: Rank, signum: int) -> n.Action:
 
 def _remind(node: Node) -> list[n.Action]:
     slow = [rank.evidence.rank for rank in node.ranks if rank.alive and not rank.staying]
-    if not slow or node.verdict is None:
+    inside = {r.evidence.rank: r.inside for r in node.ranks if r.staying and not r.parked}
+    if node.verdict is None or not (slow or inside):
         return []
-    wait = f"{name_ranks(slow)} may take up to {node.spec.grace_s:g} s to clean up"
-    return [n.Say(f"{_reason(node.verdict)}; {wait} (--shutdown-timeout)")]
+    if slow:
+        wait = f"may take up to {node.spec.grace_s:g} s to clean up (--shutdown-timeout)"
+    else:
+        timeout_s = max(call.abort_timeout_s for call in inside.values() if call)
+        wait = f"may take up to {timeout_s:g} s to leave the function (abort_timeout)"
+    return [n.Say(f"{_reason(node.verdict)}; {name_ranks(slow or list(inside))} {wait}")]
 
 
 def _reason(verdict: p.Verdict) -> str:

@@ -1,10 +1,13 @@
 """What is known about a rank. Moments are read from its node's monotonic clock."""
 
+import dis
 import re
+from types import TracebackType
 from typing import Literal
 
 from msgspec.structs import replace
 
+from regroup.core.device_faults import DeviceFault
 from regroup.core.record import Record
 from regroup.core.scene import Examined, Scene
 from regroup.core.text import clip, words_of
@@ -17,12 +20,20 @@ _LOST_CONTACT = re.compile(
     r"gloo/transport/\S+\] .*(Connection (closed|reset|refused)|Broken pipe|Socket (un|closed)"
     r"|Read error|writev)"
     r"|connectFullMesh failed"
-    r"|NCCL communicator was aborted|ncclRemoteError|remote process exited"
+    r"|NCCL communicator was aborted|ncclRemoteError|ncclSystemError"
+    r"|retrieving ncclUniqueId from .* key-value store"
 )
 _TIMED_OUT = re.compile(
     r"Timed out waiting \d+ms for (send|recv) operation|Application timeout caused pair closure"
-    r"|wait timeout after \d+ms|Socket Timeout|Watchdog caught collective operation timeout"
+    r"|Watchdog caught collective operation timeout|NCCL operation timed out|NCCL timeout in"
 )
+# Any library may use these words. They count only in an error of torch.distributed.
+_ANYONES_LOST_CONTACT = re.compile(
+    r"remote process exited|unhandled system error|NCCL Error [26]:"
+    r"|Connection (closed|reset|was likely closed)|Broken pipe|[Ff]ailed to recv"
+)
+_ANYONES_TIMED_OUT = re.compile(r"wait timeout after \d+ms|Socket Timeout")
+_DISTRIBUTED = ("torch.distributed", "torch.nn.parallel")
 
 
 class Raised(Record, frozen=True):
@@ -33,6 +44,7 @@ class Raised(Record, frozen=True):
     exit_status: int | None = None  # For a SystemExit.
     handling: str | None = None  # An error of its own that it was handling when that one came.
     own_error: bool = True  # The last exception is a new one, not the same under another name.
+    device: DeviceFault | None = None
 
 
 class Testimony(Record, frozen=True):
@@ -50,6 +62,7 @@ class Testimony(Record, frozen=True):
     scene: Scene | None = None
     restartable: bool = False  # It is inside a restartable function.
     returned: bool = False  # That function has returned, and waits for those of its peers.
+    group_error: Raised | None = None  # What NCCL's watchdog has found. The script has not seen it.
 
 
 class Death(Record, frozen=True):
@@ -78,6 +91,7 @@ def shifted(rank: RankEvidence, by_s: float) -> RankEvidence:
         said,
         raised=said.raised and replace(said.raised, at=said.raised.at + by_s),
         aborted=said.aborted and replace(said.aborted, at=said.aborted.at + by_s),
+        group_error=said.group_error and replace(said.group_error, at=said.group_error.at + by_s),
         ended_at=said.ended_at and said.ended_at + by_s,
         left_at=said.left_at and said.left_at + by_s,
     )
@@ -92,28 +106,37 @@ def shortened(rank: RankEvidence) -> RankEvidence:
     return replace(rank, testimony=said, death=rank.death and replace(rank.death, stack=""))
 
 
-def nature_of(error: BaseException) -> Nature:
-    """Class one exception by the full names of its class and bases, and by its words."""
+def nature_of(error: BaseException, device_failed: bool = False) -> Nature:
+    """Class one exception: by its class, then by where it was raised, and last by its words."""
     types = [f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__]
     message = clip(words_of(error), _MAX_WORDS)
     if "regroup.Aborted" in types:
         return "aborted"
     if "builtins.KeyboardInterrupt" in types:
         return "interrupted"
-    if "bdb.BdbQuit" in types or _is_exit_of_pdb(error):
+    origin = _origin(error)
+    module = str(origin.tb_frame.f_globals.get("__name__")) if origin else ""
+    # From Python 3.14, quitting at a `breakpoint()` calls `sys.exit`.
+    if "bdb.BdbQuit" in types or (isinstance(error, SystemExit) and module == "pdb"):
         return "debugger-quit"
-    if "builtins.RuntimeError" in types and _TIMED_OUT.search(message):
+    torchs = module.startswith(_DISTRIBUTED) or "torch.distributed.DistError" in types
+    scripts = origin is not None and _is_raise(origin) and not torchs
+    if "builtins.RuntimeError" not in types or scripts or device_failed:
+        return "own"
+    if _TIMED_OUT.search(message) or (torchs and _ANYONES_TIMED_OUT.search(message)):
         return "timed-out"
-    if "torch.distributed.DistNetworkError" in types:
+    if "torch.distributed.DistNetworkError" in types or _LOST_CONTACT.search(message):
         return "lost-contact"
-    if "builtins.RuntimeError" in types and _LOST_CONTACT.search(message):
-        return "lost-contact"
-    return "own"
+    return "lost-contact" if torchs and _ANYONES_LOST_CONTACT.search(message) else "own"
 
 
-def _is_exit_of_pdb(error: BaseException) -> bool:
-    """From Python 3.14, quitting at a `breakpoint()` calls `sys.exit`."""
-    trace = error.__traceback__ if isinstance(error, SystemExit) else None
+def _origin(error: BaseException) -> TracebackType | None:
+    trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
-    return trace is not None and trace.tb_frame.f_globals.get("__name__") == "pdb"
+    return trace
+
+
+def _is_raise(trace: TracebackType) -> bool:
+    """As against a call into compiled code."""
+    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from regroup.core import stacks
-from regroup.core.diagnosis import blame, left_early
+from regroup.core.diagnosis import blame, is_suspect, left_early
 from regroup.core.evidence import RankEvidence
 from regroup.core.incident import Incident, Party
 from regroup.core.scene import Collective, Wait
@@ -16,6 +16,10 @@ HANG_STATUS = 124
 SURE_AFTER_S = 1.5  # Ranks answer at different moments; a circle counts once it has stood still.
 _MAX_PARTIES = 4
 _MAX_HOPS = 4
+_UNKNOWN = (
+    "The culprit is unknown: torch has not recorded which operation does not finish, and no rank"
+    " is behind the others in its collectives."
+)
 
 
 def find_hopeless(graph: Graph) -> Incident | None:
@@ -26,6 +30,11 @@ def find_hopeless(graph: Graph) -> Incident | None:
             found := _mismatch(graph, wait.group, wait.seq, graph.peers(meeting))
         ):
             return found
+    for meeting in graph.unsure:
+        group = meeting.wait.group
+        for call in scene_of(graph.ranks[meeting.waiters[0]]).histories[group].recent:
+            if found := _mismatch(graph, group, call.seq, graph.peers(meeting)):
+                return found
     for meeting in graph.meetings:
         missing = (graph.ranks[rank] for rank in meeting.missing)
         if meeting.missing and all(rank.death or _has_returned(rank) for rank in missing):
@@ -41,6 +50,10 @@ def find_hopeless(graph: Graph) -> Incident | None:
 def explain(graph: Graph, meeting: Meeting) -> Incident:
     """Why this meeting has not ended, though it still may."""
     ends, way = graph.follow(meeting)
+    if way and not ends and not meeting.wait.self_ending:
+        # With NCCL, ranks that have all come can still be held up by one that waits elsewhere.
+        late = (m for m in graph.meetings if any(r not in graph.blocked_in for r in m.missing))
+        ends, way = graph.follow(next(late, meeting))
     if not way:
         return _deadlock(graph, meeting)
     waiters = _waiters(graph)
@@ -52,6 +65,9 @@ def explain(graph: Graph, meeting: Meeting) -> Incident:
                 "torch's flight recorder is off or does not cover this call, so it is not known"
                 " who is waited for."
             )
+        elif wait.kind == "device":
+            summary = f"{name_ranks(way[-1].waiters)} cannot get past NCCL work"
+            note = _UNKNOWN
         else:
             summary = f"every rank has entered {_name(wait)}, and it does not finish"
             note = (
@@ -78,6 +94,23 @@ def explain(graph: Graph, meeting: Meeting) -> Incident:
         victims=tuple(sorted(set(waiters) - set(ends))),
     )
     return replace(blame(incident, culprit), ranks=tuple(sorted(ends)))
+
+
+def explain_timeout(ranks: Sequence[RankEvidence]) -> Incident | None:
+    """If this failure is only NCCL's timeout: why. Its ranks are still where they waited."""
+    expired = {
+        rank.rank: error
+        for rank in ranks
+        if (error := rank.testimony.group_error) and error.nature == "timed-out"
+    }
+    if not expired or any(map(is_suspect, ranks)):
+        return None
+    graph = Graph(ranks)
+    theirs = (m for m in graph.meetings if not expired.keys().isdisjoint(m.waiters))
+    if meeting := next(theirs, None):
+        return find_hopeless(graph) or explain(graph, meeting)
+    summary = next(iter(expired.values())).summary
+    return _hang(summary, (_UNKNOWN,), parties=_parties(graph, graph.ranks), victims=tuple(expired))
 
 
 def find_fatal_mismatch(ranks: Sequence[RankEvidence]) -> Incident | None:

@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from regroup.core.device_faults import DeviceFault
+
 Kind = Literal["exception", "exit", "signal", "hang", "mismatch", "abort", "node-lost"]
 Rung = Literal["in-process", "warm", "cold", "none"]
 
@@ -56,3 +58,4 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     parties: tuple[Party, ...] = ()
     injected: bool = False
     restartable: bool = True  # False when the user asked for the end, as by quitting a debugger.
+    device_fault: DeviceFault | None = None

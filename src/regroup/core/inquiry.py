@@ -137,7 +137,8 @@ def _may_enter(rank: Rank) -> bool:
 
 def _hides_cause(rank: Rank) -> bool:
     said = rank.evidence.testimony
-    return said.transport_broke or (said.raised is not None and said.raised.nature == "timed-out")
+    errors = (said.raised, said.group_error)
+    return said.transport_broke or any(error and error.nature == "timed-out" for error in errors)
 
 
 def _patience_s(rank: Rank, explained: bool, linger: int | None) -> float:

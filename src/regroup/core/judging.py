@@ -30,7 +30,8 @@ def cause(job: Job) -> Incident:
     found = diagnose(ranks)
     if job.lost:
         return found  # Waits cannot be followed through ranks that gave no evidence.
-    return hangs.find_fatal_mismatch(ranks) or watch.timed_out(job.watch, ranks, found) or found
+    hidden = hangs.find_fatal_mismatch(ranks) or watch.timed_out(job.watch, ranks, found)
+    return hidden or hangs.explain_timeout(ranks) or found
 
 
 def judge(job: Job, incident: Incident, now: float) -> Step:

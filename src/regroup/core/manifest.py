@@ -10,12 +10,13 @@ Shape = tuple[int, ...]
 MAX_SMALL_PART = 8 << 20  # A rank's manifest and per-rank tensors, if another node is to keep them.
 
 
-class TensorInfo(msgspec.Struct, frozen=True):
+class TensorInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     key: str
     dtype: str
     shape: Shape  # Of the whole tensor, however it is sharded.
     shared: bool  # One tensor for the job, whose pieces may lie with any rank; else this rank's.
     same_as: str = ""  # A tied weight has no pieces of its own.
+    gpu: int | None = None  # The CUDA device that it was on.
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -34,6 +35,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     tensors: tuple[TensorInfo, ...]
     pieces: tuple[Piece, ...]
     copies: tuple[Piece, ...] = ()  # In memory only: pieces that another node takes to disk.
+    gpu: int | None = None  # The rank's own CUDA device.
 
 
 class Sharing(msgspec.Struct, frozen=True):

@@ -100,6 +100,20 @@ class Study(Record, frozen=True):
     lessons: tuple[Lesson, ...]
 
 
+class OnDevices(Record, frozen=True):
+    """The GPUs on which a rank has a context, and the variables under which it made them."""
+
+    devices: tuple[int, ...]
+    uuids: tuple[str, ...]
+    variables: dict[str, str]
+
+
+class WatchCards(Record, frozen=True):
+    """For a keeper: its tree is not gone until its memory on these GPUs is free again."""
+
+    uuids: tuple[str, ...]
+
+
 class Signal(Record, frozen=True):
     """Ask the rank to end. It goes to `pids`, else to a program's group, else to the worker."""
 
@@ -159,10 +173,11 @@ class Swept(Record, frozen=True):
     """The keeper's last word. `stuck` describes the processes that SIGKILL did not end."""
 
     stuck: tuple[str, ...] = ()
+    cards: tuple[str, ...] = ()  # The GPUs whose memory did not come back in time.
 
 
-ToStandby = Start | CopyAhead | Study
-ToKeeper = Start | CopyAhead | Study | Signal | Warn | Kill | Pause | Hold
+ToStandby = Start | CopyAhead | Study | OnDevices
+ToKeeper = ToStandby | WatchCards | Signal | Warn | Kill | Pause | Hold
 FromKeeper = Forked | Unheard | Unfit | Died | Swept
 
 # Agent and probe.
@@ -225,6 +240,13 @@ class Parked(Record, frozen=True):
     """The failed attempt is wiped from this process, which waits for the next."""
 
 
+class CannotStay(Record, frozen=True):
+    """NCCL cannot be aborted here. If `stuck`, the process cannot end by itself either."""
+
+    reason: str
+    stuck: bool
+
+
 class WentCold(Record, frozen=True):
     """The worker differs from a cold one. Unless `late`, it starts over cold by itself."""
 
@@ -273,6 +295,7 @@ class Ask(Record, frozen=True):
 class Abort(Record, frozen=True):
     reason: str
     in_place: bool = False
+    spoils: bool = False  # Some ranks may restart in place, and so abort their NCCL work.
 
 
 class Resume(Record, frozen=True):
@@ -311,5 +334,7 @@ FromProbe = (
     | AboutState
     | WentCold
     | Imported
+    | CannotStay
+    | OnDevices
 )
 ToProbe = Ask | Granted | Abort | Resume | Release | Dismiss | Raise | Hang

@@ -217,6 +217,11 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
             rank = replace(rank, term_at=math.inf)
         case m.Imported():
             rank = replace(rank, lessons=message.lessons)
+        case m.CannotStay():
+            return ending.cannot_stay(node, rank, message, now)
+        case m.OnDevices():
+            rank = replace(rank, devices=message)
+            actions = [n.TellKeeper(worker, m.WatchCards(message.uuids))]
         case m.Unfit():
             node, actions = standbys.note_unfit(node, message.module, message.reason)
         case m.WentCold():
@@ -238,6 +243,10 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
             actions = [
                 n.Say(f"SIGKILL did not end {process} of rank {evidence.rank}; it is left behind")
                 for process in message.stuck
+            ]
+            actions += [
+                n.Say(f"{card} has not given back the memory of rank {evidence.rank}; going on")
+                for card in message.cards
             ]
     return node.having([rank]), actions
 
@@ -299,6 +308,7 @@ _RULES: tuple[Callable[[Node, float], Step], ...] = (
     _report_training,
     standbys.restock,
     standbys.teach,
+    standbys.make_contexts,
     injection.inject,
     injection.notice_caught,
     stalls.report_stalls,

@@ -40,6 +40,7 @@ class Rank(Record, frozen=True):
     stall_since: float = 0.0
     pace: Pace | None = None
     lessons: tuple[Lesson, ...] = ()
+    devices: m.OnDevices | None = None
     inside: m.Entered | None = None  # Its restartable function's call.
     staying: bool = False  # It is to restart in place.
     parked: bool = False
@@ -61,6 +62,7 @@ class Standby(Record, frozen=True):
     worker: int
     pid: int = 0
     lessons: tuple[Lesson, ...] = ()
+    has_contexts: bool = False
 
 
 class Inquiry(Record, frozen=True):

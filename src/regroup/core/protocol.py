@@ -12,7 +12,7 @@ from regroup.core.record import Record
 from regroup.core.stragglers import Pace
 from regroup.core.whereabouts import Kept
 
-VERSION = 1  # Nodes refuse each other unless theirs are equal.
+VERSION = 2  # Nodes refuse each other unless theirs are equal.
 
 Outcome = Literal["running", "succeeded", "failed", "stopped"]
 

@@ -41,11 +41,13 @@ class History(Record, frozen=True):
     entered: int
     finished: int
     recent: tuple[Collective, ...]
+    queued: bool = False  # Its device has not come to those after `finished`: it is in other work.
 
 
 class Wait(Record, frozen=True):
     # "opaque": the rank is inside torch.distributed, and nothing tells for whom it waits.
-    kind: Literal["collective", "send", "recv", "init", "opaque"]
+    # "device": the same for NCCL, where it is not recorded which of its collectives have ended.
+    kind: Literal["collective", "send", "recv", "init", "opaque", "device"]
     op: str
     group: str = ""
     label: str = ""
@@ -56,6 +58,7 @@ class Wait(Record, frozen=True):
     self_ending: bool = False  # torch raises at the timeout, and knows better when that is.
     blocked: bool = True  # False if the main thread works on while this is under way.
     sure: bool = False  # The rank can do nothing at all until this very wait ends.
+    unsure: bool = False  # It is the group's last collective, and may have ended.
 
 
 class Scene(Record, frozen=True):

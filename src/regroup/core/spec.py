@@ -94,6 +94,7 @@ class JobSpec(Record, frozen=True):
     cold: bool = False
     preload: tuple[str, ...] = ()
     learn: bool = True  # Whether standbys import what their ranks have.
+    standby_context: bool = False
     environment: Mapping[str, str] = {}  # What every rank gets on top of the launcher's own.
     visible_devices: tuple[str, ...] | None = None  # One for each rank: --virtual-local-rank.
     cpus: tuple[tuple[int, ...], ...] | None = None  # One set for each rank: --numa-binding.

@@ -60,6 +60,19 @@ def teach(node: Node, now: float) -> Step:
     return node, actions
 
 
+def make_contexts(node: Node, now: float) -> Step:
+    """With --standby-context, each standby gets a CUDA context where its rank has one."""
+    if not node.healthy or node.cold or not node.spec.standby_context:
+        return node, []
+    actions = list[n.Action]()
+    for local_rank, standby in node.standbys.items():
+        if (devices := node.ranks[local_rank].devices) and not standby.has_contexts:
+            actions.append(n.TellKeeper(standby.worker, devices))
+            standbys = {**node.standbys, local_rank: replace(standby, has_contexts=True)}
+            node = replace(node, standbys=standbys)
+    return node, actions
+
+
 def move(node: Node, place: Place) -> Step:
     """What was imported for one rank number is of no use to another."""
     old = replace(node.place, attempt=place.attempt, store_port=place.store_port)

@@ -26,8 +26,8 @@ def scene_of(rank: RankEvidence) -> Scene:
 class Graph:
     def __init__(self, ranks: Sequence[RankEvidence]) -> None:
         self.ranks = {rank.rank: rank for rank in ranks}
-        self.blocked_in: dict[int, list[Meeting]] = {}
         meetings: dict[object, Meeting] = {}
+        blocked: list[tuple[int, Meeting]] = []
         for rank in ranks:
             for wait in () if rank.death else scene_of(rank).waits:
                 alone = wait.kind in ("send", "recv")
@@ -42,12 +42,27 @@ class Graph:
                 if (wait.blocked, wait.waited_s) > (meeting.wait.blocked, meeting.wait.waited_s):
                     meeting.wait = wait
                 if wait.blocked:
-                    self.blocked_in.setdefault(rank.rank, []).append(meeting)
-        self.meetings = list(meetings.values())
-        for meeting in self.meetings:
+                    blocked.append((rank.rank, meeting))
+        for meeting in meetings.values():
             meeting.missing = [
                 peer for peer in self.peers(meeting) if not self._came(peer, meeting)
             ]
+        self.unsure = [meeting for meeting in meetings.values() if meeting.wait.unsure]
+        # A collective that may have ended cannot have, if a member has not come to it.
+        explained = {rank for meeting in self.unsure if meeting.missing for rank in meeting.waiters}
+        for meeting in meetings.values():
+            if meeting.wait.kind == "device":
+                meeting.waiters = [rank for rank in meeting.waiters if rank not in explained]
+        self.meetings = [
+            meeting
+            for meeting in meetings.values()
+            if meeting.waiters and (meeting.missing or not meeting.wait.unsure)
+        ]
+        self.blocked_in: dict[int, list[Meeting]] = {}
+        real = set(self.meetings)
+        for number, meeting in blocked:
+            if meeting in real and not (meeting.wait.kind == "device" and number in explained):
+                self.blocked_in.setdefault(number, []).append(meeting)
 
     def peers(self, meeting: Meeting) -> Iterable[int]:
         if meeting.wait.kind == "init" and not meeting.wait.peers:
@@ -112,7 +127,12 @@ class Graph:
         wait, scene = meeting.wait, scene_of(self.ranks[peer])
         if wait.kind == "collective":
             history = scene.histories.get(wait.group)
-            return history is not None and history.entered >= wait.seq
+            if history is None:
+                return False
+            # The host runs ahead of its device. But a rank that has left waits for nothing.
+            said = self.ranks[peer]
+            behind = history.queued and scene.waits and not (said.death or said.testimony.returned)
+            return (history.finished if behind else history.entered) >= wait.seq
         if wait.kind == "init":
             building = any(own.kind == "init" and own.group == wait.group for own in scene.posted)
             return building or wait.group in scene.built

@@ -146,9 +146,8 @@ def _is_debugged(rank: RankEvidence) -> bool:
 
 
 def _limit_s(watch: Watch, wait: Wait) -> float:
-    if watch.hang_timeout_s is not None:
-        return watch.hang_timeout_s
-    return math.inf if wait.self_ending else wait.timeout_s + AFTER_TORCH_S
+    own_s = math.inf if wait.self_ending else wait.timeout_s + AFTER_TORCH_S
+    return min(watch.hang_timeout_s or math.inf, own_s)
 
 
 def _notice_s(watch: Watch, wait: Wait) -> float:

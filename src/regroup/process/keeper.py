@@ -20,6 +20,7 @@ from regroup.core import messages as m
 from regroup.core.evidence import Death
 from regroup.core.spec import WARNINGS
 from regroup.process import linux, signals, tree
+from regroup.process.cards import Cards
 from regroup.process.channel import Channel
 
 SWEEP_GRACE_S = 1.0
@@ -102,11 +103,16 @@ class Keeper:
         self._warnings: list[tuple[float, m.Warn]] = []
         self._hold = _Hold()
         self._fenced = False
+        self._cards = Cards()
 
     def run(self) -> NoReturn:
         try:
             self._agent.send(m.Forked(self._worker, os.getpid()))
-            self._agent.send(m.Swept(self._watch()))
+            stuck = self._watch()
+            held = (
+                self._cards.await_release(self._worker) if self._worker_gone and not stuck else ()
+            )
+            self._agent.send(m.Swept(stuck, held))
         finally:
             tree.kill_all(0.0 if self._give_up_at < time.monotonic() else self._unkillable_s)
             linux.exit_later()
@@ -160,7 +166,7 @@ class Keeper:
 
     def _obey(self, order: m.ToKeeper, now: float) -> None:
         match order:
-            case m.Start() | m.CopyAhead() | m.Study() if not self._gate.ended:
+            case m.Start() | m.CopyAhead() | m.Study() | m.OnDevices() if not self._gate.ended:
                 self._gate.send(order)
             case m.Signal() | m.Warn() if not self._gate.ended:
                 self._held.append(order)  # A parked worker drops the signals that it gets.
@@ -177,6 +183,8 @@ class Keeper:
                 tree.send(self._targets((), group=False), signal.SIGKILL)
                 self._spared = []
                 self._kill_at = min(self._kill_at, now + (0 if order.everything else SWEEP_GRACE_S))
+            case m.WatchCards():
+                self._cards.watch(order.uuids)
             case m.Hold():
                 self._hold.renew(order.until, now)
             case m.Pause():

@@ -18,8 +18,8 @@ DEFAULT_SAVE_EVERY = 100  # Steps, since ranks with no agent have no clock in co
 
 
 class Alone:
-    def __init__(self, parts: Sequence[Part], rank: int, ranks: int) -> None:
-        self._capture = Capture(parts, Sharing(rank, ranks))
+    def __init__(self, parts: Sequence[Part], rank: int, ranks: int, gpu: int | None) -> None:
+        self._capture = Capture(parts, Sharing(rank, ranks), gpu)
         self._rank, self._ranks = rank, ranks
         self._buffer = bytearray()
         self._directory: Path | None = None

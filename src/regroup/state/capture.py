@@ -3,12 +3,12 @@
 import math
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import torch
 
-from regroup.comm import replicas
+from regroup.comm import cuda, replicas, spoiled
 from regroup.core.errors import StateError
 from regroup.core.manifest import MAX_SMALL_PART, Manifest, Piece, Sharing, TensorInfo, share_out
 from regroup.process import memory
@@ -63,9 +63,11 @@ class Layout:
             shape = tuple((tensor if shared else local).shape)
             same_as = first_keys.setdefault(id(tensor), key)
             dtype = tree.name_of(tensor.dtype)
-            self.infos.append(
-                TensorInfo(key, dtype, shape, shared, "" if same_as == key else same_as)
+            twin, gpu = (
+                "" if same_as == key else same_as,
+                local.device.index if local.is_cuda else None,
             )
+            self.infos.append(TensorInfo(key, dtype, shape, shared, twin, gpu))
             if same_as != key:
                 continue
             if not shared:
@@ -103,15 +105,15 @@ def _rows(replicated: Sequence[tuple[int, torch.Tensor]], sharing: Sharing) -> I
 
 
 class Capture:
-    def __init__(self, parts: Sequence[Part], sharing: Sharing) -> None:
+    def __init__(self, parts: Sequence[Part], sharing: Sharing, gpu: int | None) -> None:
         self._parts = parts
+        self._gpu = gpu
         self._sharing = sharing
         wrappers = (part.wrapper for part in parts if isinstance(part, Module) and part.wrapper)
         self._replicated = {id(p) for wrapper in wrappers for p in replicas.replicated(wrapper)}
         self._form: object = None
         self._layout: Layout
         self._views: dict[int, tuple[Buffer, list[torch.Tensor]]] = {}
-        self._stream: Any = None
 
     def survey(self, step: int) -> tuple[bytes, list[torch.Tensor]]:
         """The manifest, and what is to be copied. StateError for what cannot be kept."""
@@ -125,7 +127,7 @@ class Capture:
         pairs = list(zip(self._parts, states, strict=True))
         encoded = {part.name: tree.encode(state, (part.name,), number) for part, state in pairs}
         distinct = len({id(tensor) for tensor, _ in found})
-        form = distinct, [(path, tensor.shape, tensor.dtype) for tensor, path in found]
+        form = distinct, [(path, t.shape, t.dtype, t.device) for t, path in found]
         if form != self._form:
             equal = {
                 id(t) for part, state in pairs for t in part.replicated(state, self._replicated)
@@ -137,14 +139,16 @@ class Capture:
             sources.append(tensor if cut is None else tensor.detach()[cut])
         pieces = tuple(piece for piece, copy in layout.pieces if not copy)
         copies = tuple(piece for piece, copy in layout.pieces if copy)
-        manifest = Manifest(step, encoded, tuple(layout.infos), pieces, copies)
+        manifest = Manifest(step, encoded, tuple(layout.infos), pieces, copies, self._gpu)
         return msgspec.msgpack.encode(manifest), sources
 
     def take(self, step: int, buffer_for: Callable[[int, int], Buffer]) -> bool:
         """`buffer_for(needed, wanted)` gives memory of at least the first size.
 
-        Returns whether the share is bound to this node.
+        Returns whether the share is bound to this node. It waits for the step's device work, and
+        raises if that has failed or an abort may have cut it short.
         """
+        cuda.drain()
         manifest, sources = self.survey(step)
         layout = self._layout
         needed = layout.size + len(manifest)
@@ -154,19 +158,9 @@ class Capture:
             self._views = dict(list(self._views.items())[-1:])
             self._views[id(buffer)] = buffer, [tensor_in(buffer, p, s.dtype) for (p, _), s in pairs]
         with torch.no_grad():
-            self._copy(self._views[id(buffer)][1], sources)
+            for view, source in zip(self._views[id(buffer)][1], sources, strict=True):
+                view.copy_(source, non_blocking=source.is_cuda)
+        cuda.drain()
+        spoiled.check()
         memory.put_manifest(buffer, layout.size, manifest, layout.own_end)
         return layout.has_shards or layout.own_end + len(manifest) > MAX_SMALL_PART
-
-    def _copy(self, views: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-        if not torch.cuda.is_initialized():
-            for view, source in zip(views, sources, strict=True):
-                view.copy_(source)
-            return
-        # After the step's own work, and so after any collective of it that an abort has cut short.
-        self._stream = self._stream or torch.cuda.Stream()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            for view, source in zip(views, sources, strict=True):
-                view.copy_(source, non_blocking=True)
-        self._stream.synchronize()

@@ -10,10 +10,10 @@ from regroup.comm import replicas
 from regroup.core.errors import StateError
 from regroup.core.manifest import Sharing
 from regroup.core.text import plain
-from regroup.state import checkpoint
+from regroup.state import checkpoint, gpus
 from regroup.state.alone import Alone
 from regroup.state.capture import Capture
-from regroup.state.parts import parts_of
+from regroup.state.parts import Generators, parts_of
 from regroup.state.restore import Snapshot, restore
 from regroup.state.supervised import Supervised
 from regroup.worker import identity, probe
@@ -37,9 +37,10 @@ class State:
                 part.state()
             except Exception as error:
                 raise StateError(f"{part.name} cannot be kept: its state_dict fails") from error
-        Capture(self._parts, Sharing(*_place())).survey(
-            0
-        )  # Refuse now what could not be kept later.
+        # Refuse now what could not be kept later.
+        _, tensors = Capture(self._parts, Sharing(*_place()), None).survey(0)
+        self._gpu = gpus.own(tensors)
+        self._parts.append(Generators("_generators", self._gpu))  # Last: loading may draw numbers.
 
     def steps(
         self,
@@ -70,8 +71,10 @@ class State:
     ) -> Generator[int, bool | None, None]:
         fresh = self._attempt != identity.attempt()
         if fresh:
-            parts, supervisor = self._parts, probe.current()
-            self._sink = Supervised(supervisor, parts) if supervisor else Alone(parts, *_place())
+            if supervisor := probe.current():
+                self._sink = Supervised(supervisor, self._parts, self._gpu)
+            else:
+                self._sink = Alone(self._parts, *_place(), self._gpu)
         sink = self._sink
         try:
             in_memory = sink.open(every, directory, save_every, keep)
@@ -95,7 +98,7 @@ class State:
         if snapshot is None:
             return 0
         try:
-            lost = restore(self._parts, snapshot, rank, ranks)
+            lost = restore(self._parts, snapshot, rank, ranks, self._gpu)
         except StateError as error:
             raise StateError(
                 f"cannot resume from {folder or 'memory'}: {error}"

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from regroup.comm import replicas
+from regroup.comm import cuda, replicas
 from regroup.core.errors import StateError
 from regroup.core.manifest import TensorInfo
+from regroup.state import gpus
 
 
 class Part:
@@ -159,6 +160,8 @@ class StatefulLoader(Part):
 
 
 class Generators(Part):
+    """Its `thing` is the rank's own GPU."""
+
     portable = False
 
     def state(self) -> Any:
@@ -167,8 +170,9 @@ class Generators(Part):
         state["torch"] = torch.get_rng_state()
         if numpy_random := sys.modules.get("numpy.random"):
             state["numpy"] = numpy_random.get_state(legacy=False)
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state()
+        if devices := cuda.devices():
+            state["gpu"] = self.thing
+            state["gpus"] = {device: torch.cuda.get_rng_state(device) for device in devices}
         return state
 
     def load(self, state: Any) -> None:
@@ -179,7 +183,10 @@ class Generators(Part):
             import numpy
 
             numpy.random.set_state(state["numpy"])
-        if "cuda" in state and torch.cuda.is_available():
+        for index, words in state.get("gpus", {}).items():
+            if (device := gpus.counterpart(index, state["gpu"], self.thing)) is not None:
+                torch.cuda.set_rng_state(words, device)
+        if "cuda" in state and torch.cuda.is_available():  # As the first release wrote it.
             torch.cuda.set_rng_state(state["cuda"])
 
 
@@ -188,14 +195,14 @@ class Buckets(Part):
 
 
 def parts_of(things: Mapping[str, Any]) -> list[Part]:
-    """In the order of their restoring. Generators come last, since loading may draw numbers."""
+    """In the order of their restoring."""
     parts = [_part(name, thing) for name, thing in things.items()]
     buckets = [
         Buckets(f"_buckets_{part.name}", replicas.GradientOrder(part.wrapper))
         for part in parts
         if isinstance(part, Module) and part.wrapper
     ]
-    return [*buckets, *parts, Generators("_generators", None)]
+    return [*buckets, *parts]
 
 
 def _part(name: str, thing: Any) -> Part:

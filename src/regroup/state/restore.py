@@ -10,7 +10,7 @@ from regroup.comm import replicas
 from regroup.core.errors import StateError
 from regroup.core.manifest import Manifest, Piece, TensorInfo, overlap, pieces_by_tensor
 from regroup.core.text import error_line
-from regroup.state import tree
+from regroup.state import gpus, tree
 from regroup.state.parts import Buckets, Part
 
 
@@ -31,10 +31,12 @@ class _Copy(NamedTuple):
     target: torch.Tensor
 
 
-def restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) -> list[str]:
+def restore(
+    parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int, gpu: int | None
+) -> list[str]:
     """All is checked before anything is changed. Returns the parts that could not be kept."""
     try:
-        return _restore(parts, snapshot, rank, ranks)
+        return _restore(parts, snapshot, rank, ranks, gpu)
     except (
         LookupError,
         TypeError,
@@ -47,7 +49,9 @@ def restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) ->
         raise StateError(f"it is malformed, or a part cannot load it ({words})") from error
 
 
-def _restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) -> list[str]:
+def _restore(
+    parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int, gpu: int | None
+) -> list[str]:
     same_ranks = snapshot.world_size == ranks
     home = rank if same_ranks else 0
     manifest = snapshot.manifests[home]
@@ -76,7 +80,7 @@ def _restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) -
                 continue
             found = pieces.get((info.same_as or info.key, None if info.shared else home), [])
             if target is None:
-                target = _new(info, found)
+                target = _new(info, found, gpus.device_for(info, manifest.gpu, gpu))
             elif replicas.is_sharded(target) and not (info.shared or same_ranks):
                 raise StateError(
                     f"{info.key} was not sharded over the whole job, and cannot be resharded;"
@@ -95,11 +99,11 @@ def _restore(parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int) -
     return [part.name for part in present if not (same_ranks or part.portable)]
 
 
-def _new(info: TensorInfo, pieces: list[tuple[int, Piece]]) -> torch.Tensor:
+def _new(info: TensorInfo, pieces: list[tuple[int, Piece]], device: str) -> torch.Tensor:
     """No larger than what was saved of it, whatever its shape claims."""
     if min(info.shape, default=0) < 0 or math.prod(info.shape) > sum(p.length for _, p in pieces):
         raise StateError(f"the saved {info.key} is not whole: did the ranks keep different state?")
-    return torch.empty(info.shape, dtype=tree.dtype_named(info.dtype))
+    return torch.empty(info.shape, dtype=tree.dtype_named(info.dtype), device=device)
 
 
 def _plan(info: TensorInfo, target: torch.Tensor, pieces: list[tuple[int, Piece]]) -> list[_Copy]:

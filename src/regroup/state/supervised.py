@@ -6,15 +6,13 @@ import os
 import queue
 import statistics
 import time
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from msgspec.structs import replace
 
-from regroup.comm import flag
+from regroup.comm import cuda, flag
 from regroup.core import ledger
 from regroup.core import messages as m
 from regroup.core.errors import StateError, WaitTimeout
@@ -32,15 +30,16 @@ _PEERS_S = 3600.0
 class Supervised:
     """One State's, for one attempt."""
 
-    def __init__(self, probe: Probe, parts: Sequence[Part]) -> None:
+    def __init__(self, probe: Probe, parts: Sequence[Part], gpu: int | None) -> None:
         self._probe = probe
+        self._gpu = gpu
         self._parts = parts
         self._capture: Capture
         self._series, self._answers = probe.new_series()
         self._loops = 0
         self._grant: ledger.Grant | None = ledger.Grant(None, None)  # None: one is on its way.
         self._opened: m.Opened
-        self._slots: list[mmap.mmap] = []
+        self._slots: list[cuda.Pinned] = []
         self._every: int | None = None
         self._save_every: int | None = None
         self._voted_step, self._voted_at = 0, 0.0
@@ -61,7 +60,7 @@ class Supervised:
         whole = self._await_grant().whole
         if self._loops > 1:
             return None
-        self._capture = Capture(self._parts, self._opened.sharing)
+        self._capture = Capture(self._parts, self._opened.sharing, self._gpu)
         if whole is None:
             return None
         self._voted_step, self._voted_at = whole.step, time.monotonic()
@@ -117,11 +116,11 @@ class Supervised:
         self._voted_step, self._voted_at = step, now
 
     def _slot(self, slot: int, needed: int, wanted: int) -> mmap.mmap:
-        if not self._slots or len(self._slots[slot]) < needed:
+        if not self._slots or len(self._slots[slot].buffer) < needed:
             began = time.monotonic()
-            self._slots = [_pinned(memory.reserve(path, wanted)) for path in self._opened.slots]
+            self._slots = [cuda.Pinned(memory.reserve(path, wanted)) for path in self._opened.slots]
             self._growing_s = time.monotonic() - began
-        return self._slots[slot]
+        return self._slots[slot].buffer
 
     def _tell(self, message: ledger.Open | ledger.Vote) -> None:
         self._grant = None
@@ -151,13 +150,3 @@ def _usable(buffer: mmap.mmap, full: bool) -> Manifest:
         return replace(manifest, pieces=manifest.pieces + manifest.copies)
     shared = {info.key for info in manifest.tensors if info.shared}
     return replace(manifest, pieces=tuple(p for p in manifest.pieces if p.key not in shared))
-
-
-def _pinned(buffer: mmap.mmap) -> mmap.mmap:
-    """A GPU copies to pinned memory directly, and at full speed."""
-    if torch.cuda.is_initialized():
-        address = torch.frombuffer(buffer, dtype=torch.uint8).data_ptr()
-        runtime = torch.cuda.cudart()
-        if runtime.cudaHostRegister(address, len(buffer), 0) == runtime.cudaError.success:
-            weakref.finalize(buffer, runtime.cudaHostUnregister, address).atexit = False
-    return buffer

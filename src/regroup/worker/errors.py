@@ -3,11 +3,14 @@
 import os
 import re
 import signal
+import sys
 import traceback
 from types import TracebackType
 
 from regroup.comm import flag
-from regroup.core import stacks
+from regroup.comm.notes import notes
+from regroup.core import device_faults, stacks
+from regroup.core.device_faults import DeviceFault
 from regroup.core.evidence import Raised, nature_of
 from regroup.core.text import MAX_TRACEBACK, clip, one_line, words_of
 
@@ -32,7 +35,8 @@ def users_part(trace: TracebackType | None) -> TracebackType | None:
 def describe(error: BaseException, at: float) -> Raised | None:
     """None for what is no failure: the end of a generator, or a plain `sys.exit(0)`."""
     chain = _chain(error)
-    natures = [nature_of(link) for link in chain]
+    device = _device_fault(chain)
+    natures = [nature_of(link, device not in (None, "out-of-memory")) for link in chain]
     foreign = next((index for index, nature in enumerate(natures) if nature != "own"), None)
     leaving = isinstance(error, SystemExit)
     if isinstance(error, GeneratorExit) or (leaving and not exit_status(error) and foreign is None):
@@ -53,6 +57,7 @@ def describe(error: BaseException, at: float) -> Raised | None:
         exit_status=exit_status(error) if leaving else None,
         handling=summarise(chain[foreign - 1]) if foreign else None,
         own_error=natures[-1] == "own" and not leaving and not renamed,
+        device=device,
     )
 
 
@@ -76,6 +81,16 @@ def summarise(error: BaseException) -> str:
         return one_line(f"exited with status {exit_status(error)}{said}")
     words = words_of(error)
     return one_line(f"{type(error).__name__}: {words}" if words else type(error).__name__)
+
+
+def _device_fault(chain: list[BaseException]) -> DeviceFault | None:
+    """The device is asked: its error may have shown as one of cuBLAS, of NCCL or of a library."""
+    if not notes.hooked:
+        return None
+    if stuck := device_faults.of_code(sys.modules["regroup.comm.cuda"].error_code()):
+        return stuck
+    kinds = (f"{type(link).__module__}.{type(link).__name__}" for link in chain)
+    return "out-of-memory" if "torch.OutOfMemoryError" in kinds else None
 
 
 def _chain(error: BaseException) -> list[BaseException]:

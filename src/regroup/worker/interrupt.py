@@ -10,8 +10,10 @@ import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
-from regroup.comm import flag
+from regroup.comm import flag, private
+from regroup.comm.notes import notes
 from regroup.process.signals import INTERRUPT
 
 _guards: list[int] = []  # The thread of each `uninterrupted` block that is open.
@@ -22,24 +24,36 @@ def uninterrupted() -> Iterator[None]:
     """Hold an abort's interruption back until the block is left, as for writing a checkpoint.
 
     The launcher's deadline still stands, and collectives inside still fail. A block is not begun
-    once the step is void, unless it is part of a `finally` or `except`.
+    once the step is void, unless it is part of a `finally` or `except`. With NCCL it first waits
+    for the GPU, and is never begun if an abort may have spoiled what is there.
     """
-    outermost = threading.get_ident() not in _guards and sys.exc_info()[1] is None
-    if outermost:
-        flag.check()
-    _guards.append(threading.get_ident())
-    try:
+    nested = threading.get_ident() in _guards
+    outermost = not nested and sys.exc_info()[1] is None
+    with contextlib.ExitStack() as stack:
+        if outermost:
+            flag.check()
+        if notes.hooked and not nested:
+            stack.enter_context(sys.modules["regroup.comm.spoiled"].vouched())
+        if outermost:
+            flag.check()
+        _guards.append(threading.get_ident())
+        stack.callback(_guards.remove, threading.get_ident())
         yield
-    finally:
-        _guards.remove(threading.get_ident())
     if outermost:
         flag.check()
+
+
+def handled_by(thread: int) -> BaseException | None:
+    found: Any = sys._current_exceptions().get(thread)
+    error: BaseException | None = found[1] if isinstance(found, tuple) else found  # Before 3.12.
+    return error
 
 
 class Interrupter:
     def __init__(self) -> None:
         self.pending: BaseException | None = None
         self.answered = False  # The main thread has run the handler since the last request.
+        self.answers = 0
         self.unwinding = False  # It was handling an exception then, or was not to be disturbed.
         self.off = False
         self.hang = False  # For --inject: stay in the handler.
@@ -61,12 +75,19 @@ class Interrupter:
         if not self.off:
             signal.pthread_kill(self._main, signum)
 
-    def _handle(self, signum: int, frame: FrameType | None) -> None:
-        self.answered = True
-        error = sys.exc_info()[1]
+    def would_raise(self, frame: FrameType | None) -> bool:
+        """From another thread: whether the main one, standing here, will take the pending error."""
+        return self.pending is not None and not self._holds_back(handled_by(self._main), frame)
+
+    def _holds_back(self, error: BaseException | None, frame: FrameType | None) -> bool:
         # A `finally` or `except` block is left to finish.
         handling = error is not None and error is not self.outer_error
-        self.unwinding = handling or bool(_guards) or self._is_fragile(frame)
+        return handling or bool(_guards) or self._is_fragile(frame)
+
+    def _handle(self, signum: int, frame: FrameType | None) -> None:
+        self.answered = True
+        self.answers += 1
+        self.unwinding = self._holds_back(sys.exc_info()[1], frame)
         if self.pending is not None and not self.unwinding and not self.off:
             error, self.pending, self.unwinding = self.pending, None, True
             raise error
@@ -75,12 +96,15 @@ class Interrupter:
             time.sleep(3600)
 
     def _is_fragile(self, frame: FrameType | None) -> bool:
-        """`__del__` would swallow the error; a torn import would spoil a process that lives on."""
+        """`__del__` would swallow the error. A torn import, or a coalesced call that is left open,
+        would spoil a process that lives on.
+        """
         while frame is not None and frame is not self.base:
             code = frame.f_code
             if code.co_name == "__del__":
                 return True
-            if self.base is not None and code.co_filename == "<frozen importlib._bootstrap>":
+            importing = code.co_filename == "<frozen importlib._bootstrap>"
+            if self.base is not None and (importing or code.co_name in private.COALESCING):
                 return True
             frame = frame.f_back
         return False

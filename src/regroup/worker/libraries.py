@@ -16,15 +16,22 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# What compiled code reads when it is loaded, where Python cannot see it.
+# What compiled code may read when it is loaded, where Python cannot see it. Whole families are
+# named, so that a variable of a later release counts too. A test traces `getenv` against this.
 _NATIVE_PREFIXES = {
-    "numpy": ("OMP_", "OPENBLAS_", "GOTO_", "MKL_", "NPY_"),
+    "numpy": ("OMP_", "OPENBLAS_", "GOTO_", "MKL_", "NPY_", "NUMPY_", "GFORTRAN_"),
     "torch": (
-        *("OMP_", "GOMP_", "KMP_", "MKL_", "ATEN_", "C10_", "GLOG_", "KINETO_"),
-        *("TORCH_CPP_", "TORCH_SHOW_", "TORCH_DISTRIBUTED_DEBUG"),
-        *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
+        *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "KINETO_"),
+        *("OMP_", "GOMP_", "KMP_", "ACC_", "MKL_", "MKLDNN_", "DNNL_", "ONEDNN_", "INTEL_"),
+        *("CUBLASLT_", "CUBLAS_LOG", "NVRTC_", "LIBNVVM_", "NV_NVVM_", "LLVM_", "CASK_"),
     ),
+    "torch._dynamo": ("TRITON_", "PTXAS_"),
 }
+# Of those, the ones that scripts often set and that are known to be read only when they are used.
+_READ_LATER = (
+    *("TORCH_NCCL_", "TORCH_FR_", "TORCH_DIST_", "TORCH_HOME", "TORCH_EXTENSIONS_DIR"),
+    *("TORCH_CUDA_ARCH_LIST", "PYTORCH_NVML_BASED_CUDA_CHECK", "TRITON_CACHE_DIR"),
+)
 
 
 @dataclass(eq=False)
@@ -38,7 +45,8 @@ class Library:
     attributes: list[tuple[ModuleType, str, Any]] = field(default_factory=list)  # Of other modules.
 
     def reads(self, variable: str) -> bool:
-        return variable in self.read or variable.startswith(_NATIVE_PREFIXES.get(self.name, ()))
+        native = variable.startswith(_NATIVE_PREFIXES.get(self.name, ()))
+        return variable in self.read or (native and not variable.startswith(_READ_LATER))
 
     def difference(self) -> str:
         """Why its import would go otherwise now, if it would."""
@@ -110,6 +118,10 @@ class Libraries:
         self._unfaithful = unfaithful
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
+
+    def give_up(self, reason: str) -> None:
+        """The worker differs from a cold one, and no import is at fault."""
+        self._unfaithful(self.shared[0], reason)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         for library in self.hidden:

@@ -63,8 +63,12 @@ class Lookout:
         self.due = now + min(gap_s, _MAX_GAP_S)
         return news
 
+    @property
+    def is_stalled(self) -> bool:
+        return self._told
+
     def is_waiting(self) -> bool:
-        return notes.began_group and _waits().glance()[1]
+        return notes.began_group and _waits().glance().waiting
 
     def is_lost_in_gloo(self) -> bool:
         """For a rank whose connections are cut: a collective is still under way on the host."""
@@ -78,9 +82,9 @@ class Lookout:
         frames = sys._current_frames()
         main = frames.get(self._main)
         stack = _stack(main)
-        scene = _waits().scene(self._main) if notes.began_group else Scene()
+        scene = _waits().scene(self._main, main) if notes.began_group else Scene()
         waits = scene.waits
-        still = notes.began_group and self._still_s and _waits().glance()[0] == self._mark
+        still = notes.began_group and self._still_s and _waits().glance().mark == self._mark
         if not waits and still and self._is_opaque(main):
             timeout_s = _waits().shortest_timeout_s()
             waits = (Wait("opaque", stack[-1].function, timeout_s=timeout_s, self_ending=True),)
@@ -103,10 +107,15 @@ class Lookout:
         )
 
     def _note(self, passed_s: float) -> list[m.FromProbe]:
-        mark, waiting = _waits().glance()
+        _waits().sample_devices()
+        mark, waiting, kept_waiting = _waits().glance()
         moved, self._mark = mark != self._mark, mark
         main = None if moved else sys._current_frames().get(self._main)
-        waiting = waiting or self._is_opaque(main)
+        opaque = self._is_opaque(main)
+        waiting, kept_waiting = (
+            waiting or opaque or _waits().may_be_in_nccl(main),
+            kept_waiting or opaque,
+        )
         self._still_s = self._still_s + passed_s if waiting and not moved else 0.0
         news: list[m.FromProbe] = []
         if self._told != (self._still_s >= STALL_S):
@@ -116,8 +125,8 @@ class Lookout:
                 m.Stall(self._still_s, timeout_s, _place(main)) if self._told else m.Moving()
             )
         pace = self._pace
-        seconds, waited_s = pace.seconds + passed_s, pace.waited_s + passed_s * waiting
-        self._pace = Pace(pace.samples + 1, pace.waiting + waiting, seconds, waited_s)
+        seconds, waited_s = pace.seconds + passed_s, pace.waited_s + passed_s * kept_waiting
+        self._pace = Pace(pace.samples + 1, pace.waiting + kept_waiting, seconds, waited_s)
         self._moves += moved
         if self._pace.samples == _PACE_SAMPLES:
             news.append(self._pace if self._moves >= _PACE_MOVES else Pace(waited_s=waited_s))
@@ -171,7 +180,7 @@ def _may_communicate(stack: stacks.Stack) -> bool:
 def _complete(wait: Wait, waited_s: float, blocked: bool, sure: bool) -> Wait:
     if wait.kind == "collective" and wait.self_ending:  # A device's are waited for anywhere.
         wait = replace(wait, blocked=blocked)
-    on_host = wait.self_ending or wait.kind == "init"
+    on_host = (wait.self_ending and wait.kind != "device") or wait.kind == "init"
     return replace(wait, waited_s=waited_s, sure=sure and wait.blocked and on_host)
 
 

@@ -18,10 +18,12 @@ from regroup.comm import aborting, flag
 from regroup.comm.notes import notes
 from regroup.core import messages as m
 from regroup.core.errors import Aborted, InjectedFault
+from regroup.core.freeing import Kill
 from regroup.process import linux
 from regroup.process.channel import Channel, connect
 from regroup.process.signals import DUMP_STACKS
 from regroup.worker import crashes, exits
+from regroup.worker.freeing import Freeing, comm
 from regroup.worker.interrupt import Interrupter
 from regroup.worker.witness import Witness
 
@@ -74,6 +76,7 @@ class Probe:
         self._aborted_at: float | None = None
         self._unwinding_told = self._parked = self._dismissed = False
         self._freed_at = math.inf
+        self._freeing: Freeing | None = None
         self._calls = 0
         self._series: dict[str, queue.SimpleQueue[m.Granted]] = {}
         # For a restartable function's main thread, once the probe's own part of each is done.
@@ -197,7 +200,7 @@ class Probe:
         poll = select.poll()
         poll.register(self._agent, select.POLLIN)
         while True:
-            busy = self.interrupter.pending is not None or self._aborted_at is not None
+            busy = bool(self.interrupter.pending or self._aborted_at is not None or self._freeing)
             sleep_s = _KNOCK_S if busy else max(self._witness.lookout.due - time.monotonic(), 0)
             if poll.poll(1000 * sleep_s):
                 taken = self._agent.take()
@@ -234,6 +237,11 @@ class Probe:
 
     def _abort(self, order: m.Abort) -> None:
         flag.raise_flag(order.reason, ends_attempt=True)
+        if notes.hooked and comm("device_groups").live():
+            comm("spoiled").expect_aborts(order.spoils)
+            if order.spoils:
+                comm("spoiled").note_abort()
+            self._freeing = Freeing(self.interrupter, self._main, order.in_place)
         if order.in_place:
             self._freed_at = time.monotonic()
             self.interrupter.request(Aborted(order.reason))
@@ -250,7 +258,7 @@ class Probe:
         self.interrupter.pending, self.interrupter.hang = None, False
         self._witness = Witness(self._own, self._main, self._dumps)
         self._witness.restartable = True
-        self._series, self._freed_at = {}, math.inf
+        self._series, self._freed_at, self._freeing = {}, math.inf, None
         notes.forget_attempt()
         flag.begin_attempt()
         self._parked = False
@@ -259,8 +267,12 @@ class Probe:
         interrupter = self.interrupter
         if interrupter.off:
             # Just after a restart the function has not been called yet; it checks the flag itself.
-            interrupter.pending = self._aborted_at = None
+            interrupter.pending = self._aborted_at = self._freeing = None
             return
+        if self._freeing and (decision := self._freeing.look()):
+            self._freeing = None
+            if isinstance(decision, Kill):
+                self.send(m.CannotStay(decision.reason, stuck=True))
         overdue = time.monotonic() > self._freed_at + _LOST_S and not interrupter.answered
         if overdue and self._witness.lookout.is_lost_in_gloo():
             os.kill(self._pid, signal.SIGKILL)  # It will never answer; the peers need not wait.

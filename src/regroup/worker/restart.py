@@ -13,8 +13,9 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import torch.distributed as dist
 
-from regroup.comm import block, flag, groups, nccl, slate, stores
+from regroup.comm import block, cuda, device_groups, flag, groups, slate, spoiled, stores
 from regroup.comm.waiting import to_seconds
+from regroup.core import device_faults
 from regroup.core import messages as m
 from regroup.core.errors import Aborted
 from regroup.worker import errors, probe, singletons, streams
@@ -69,7 +70,6 @@ def restartable(function: Any = None, /, *, abort_timeout: float = 5.0) -> Any:
             singletons.forget_ended_group()
             supervisor = probe.current()
             flag.renew()
-            stack.enter_context(nccl.abortable(None, None, supervised=supervisor is not None))
             stack.push(block.finish)
             if supervisor is None:
                 with stores.fresh_keys():
@@ -77,6 +77,7 @@ def restartable(function: Any = None, /, *, abort_timeout: float = 5.0) -> Any:
             # A restart's collection then walks only what the attempts have made.
             gc.freeze()
             stack.callback(gc.unfreeze)
+            stack.callback(spoiled.expect_aborts, False)
             stack.enter_context(supervisor.inside(timeout_s, sys._getframe()))
             return _keep_calling(supervisor, lambda: function(*args, **kwargs))
 
@@ -88,9 +89,13 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
         try:
             with stores.fresh_keys():
                 try:
+                    spoiled.clear()
+                    spoiled.expect_aborts(True)
                     supervisor.interrupter.off = False
                     flag.check()
                     results = [function()]
+                    if device_groups.live():
+                        cuda.drain()  # What it has queued can still fail.
                 finally:
                     supervisor.interrupter.off = True
             if supervisor.await_peers():
@@ -105,8 +110,12 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
                 raise
             if not supervisor.quiet and not errors.is_our_doing(error):
                 traceback.print_exception(error)
+            if obstacle := _obstacle():
+                supervisor.send(m.CannotStay(obstacle, stuck=False))
+                raise
             retired = groups.live()
-            if not groups.tear_down("the attempt was ended") or not slate.can_be_wiped():
+            torn_down = groups.tear_down("the attempt was ended", abort_work=True)
+            if not torn_down or not slate.can_be_wiped():
                 raise
             slate.end_loaders()
             errors.release_frames(error)
@@ -116,10 +125,16 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
         stores.count_anew()
 
 
+def _obstacle() -> str:
+    if device_faults.of_code(cuda.error_code()):
+        return "an error has stuck to its CUDA context"
+    return groups.obstacle()
+
+
 def _park(supervisor: probe.Probe, retired: list[Any]) -> m.Start:
     singletons.forget_attempt()
     slate.wipe(retired)
-    slate.check_device()
+    slate.reset_devices()
     start = supervisor.park()
     if start is None:
         raise Aborted(flag.abort_flag().reason)

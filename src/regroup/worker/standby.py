@@ -87,6 +87,8 @@ class Standby:
                 return taken[0] if taken else None
             if isinstance(taken[0], m.CopyAhead):
                 pages.copy_ahead(taken[0].pid)
+            elif isinstance(taken[0], m.OnDevices):
+                self._make_contexts(taken[0])
             elif not self._libraries.cold_reason:
                 due = [lesson for lesson in taken[0].lessons if lesson.module not in self._studied]
 
@@ -101,6 +103,27 @@ class Standby:
             numpy_random.seed()
         if process := sys.modules.get("multiprocessing.process"):
             process.current_process().authkey = os.urandom(32)
+
+    def _make_contexts(self, like: m.OnDevices) -> None:
+        """The driver reads its variables only now, so the script has to come to the same ones."""
+        libraries = self._libraries
+        cuda = libraries.module("regroup.comm.cuda")
+        if cuda is None:
+            return
+
+        def check() -> None:
+            now = cuda.variables()
+            for name in sorted(now.keys() | like.variables.keys()):
+                if now.get(name) != like.variables.get(name):
+                    libraries.give_up(f"{name} has changed since --standby-context made a context")
+
+        ours = {os.fsencode(name): None for name in cuda.variables()}
+        theirs = {os.fsencode(name): os.fsencode(value) for name, value in like.variables.items()}
+        _set_environment({**self._environment, **ours, **theirs})
+        try:
+            cuda.make_contexts(like.devices, check)
+        finally:
+            _set_environment(dict(self._environment))
 
     def _study(self, lesson: Lesson) -> str:
         """Returns why this worker is no longer like a cold one, if it is not."""

@@ -2,13 +2,14 @@
 
 import sys
 import time
-from typing import Any
 
+from regroup.comm import flag
 from regroup.comm.notes import notes
 from regroup.core import messages as m
 from regroup.core.evidence import Raised, Testimony
 from regroup.core.scene import Scene
 from regroup.worker import errors
+from regroup.worker.interrupt import handled_by
 from regroup.worker.lookout import Lookout
 
 
@@ -24,6 +25,8 @@ class Witness:
         self._main = main_thread
         self._end: Testimony | None = None
         self._complained = False
+        self._group_error: Raised | None = None
+        self._cards: tuple[int, ...] = ()
 
     def script_ended(self, error: BaseException | None, status: int | None) -> None:
         now = time.monotonic()
@@ -53,15 +56,32 @@ class Witness:
             scene=self._scene() if deep else None,
             restartable=self.restartable,
             returned=self.returned,
+            group_error=self._group_error,
         )
         return m.Testified(testimony)
 
     def glance(self) -> list[m.FromProbe]:
         try:
-            return self.lookout.glance()
+            return [*self.lookout.glance(), *self._of_devices()]
         except Exception as error:
             self._complain(error)
             return []
+
+    def _of_devices(self) -> list[m.FromProbe]:
+        if not notes.hooked or self._end or flag.attempt_ended():
+            return []
+        news: list[m.FromProbe] = []
+        cuda = sys.modules["regroup.comm.cuda"]
+        if (devices := tuple(cuda.devices())) != self._cards:
+            self._cards = devices
+            news.append(m.OnDevices(devices, tuple(map(cuda.uuid, devices)), cuda.variables()))
+        error = sys.modules["regroup.comm.device_groups"].error()
+        # A script may abort a group itself, which looks like an error, and go on without it.
+        fatal = error and (error.nature == "timed-out" or self.lookout.is_stalled)
+        if fatal and not self._group_error:
+            self._group_error = Raised(error.words, "", error.nature, time.monotonic())
+            news.append(self.testify(deep=True))
+        return news
 
     def _scene(self) -> Scene | None:
         try:
@@ -78,6 +98,5 @@ class Witness:
             print(f"regroup: cannot read what this rank waits in ({words})", file=sys.stderr)
 
     def _in_flight(self) -> Raised | None:
-        found: Any = sys._current_exceptions().get(self._main)
-        error = found[1] if isinstance(found, tuple) else found  # A tuple before Python 3.12.
+        error = handled_by(self._main)
         return None if error is None else errors.describe(error, time.monotonic())

@@ -1,0 +1,51 @@
+"""What becomes of a rank that uses NCCL and does not answer an abort.
+
+Aborting NCCL frees a thread that waits for the device, but it has a price. What the collectives
+write is spoiled, and the script must not get to use it. A thread that is inside NCCL goes on with a
+communicator that has been freed. So NCCL is aborted only for a restart in place, and only where
+neither can happen. Any other rank that is stuck is killed, as torchrun would have it.
+"""
+
+from regroup.core.record import Record
+
+QUIET_S = 0.05  # A thread that is merely slow has moved by then.
+IN_CALL_S = 0.5  # One that waits on the attempt's store is freed before this.
+CLEANUP_S = 1.0  # For the device's queue, when the script has code of its own to run.
+
+
+class Blocked(Record, frozen=True):
+    """A main thread that has run no Python, and made no NCCL call, for `for_s`."""
+
+    for_s: float
+    in_place: bool = False
+    device_stuck: bool = False  # The device has got no further in that time.
+    in_call: bool = False  # Some thread is inside NCCL.
+    runs_on: bool = False  # Once freed it would run the script's code, not raise `Aborted`.
+    may_call: bool = False  # Once freed, torch may call NCCL again before any Python runs.
+    groups: int = 1  # Those that have been used.
+
+
+class AbortWork(Record, frozen=True):
+    pass
+
+
+class Kill(Record, frozen=True):
+    reason: str = ""  # Empty where nothing is lost that the user would miss.
+
+
+def decide(rank: Blocked) -> AbortWork | Kill | None:
+    """None is to look again."""
+    patience_s = CLEANUP_S if rank.runs_on else QUIET_S
+    if not (rank.in_place or rank.runs_on):
+        return Kill() if rank.for_s >= QUIET_S and (rank.in_call or rank.device_stuck) else None
+    if rank.in_call:
+        late = rank.for_s >= max(patience_s, IN_CALL_S)
+        return Kill("it is inside an NCCL call, which cannot be interrupted") if late else None
+    if rank.for_s < patience_s or not rank.device_stuck:
+        return None
+    if rank.runs_on:
+        return Kill("its cleanup waits for NCCL work that cannot finish")
+    # One group's lock keeps a call from its own abort. Nothing keeps it from another group's.
+    if rank.may_call and rank.groups > 1:
+        return Kill("it waits for NCCL inside torch, where an abort of several groups is not safe")
+    return AbortWork()

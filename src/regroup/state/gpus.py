@@ -1,0 +1,40 @@
+"""Which GPU a restored tensor goes to. A rank's own GPU can differ between attempts."""
+
+from collections.abc import Iterable
+
+import torch
+
+from regroup.comm import replicas
+from regroup.core.errors import StateError
+from regroup.core.manifest import TensorInfo
+
+
+def own(tensors: Iterable[torch.Tensor]) -> int | None:
+    """The GPU that this rank trains on. A script need not have made it the current one."""
+    if (bound := replicas.bound_gpu()) is not None:
+        return bound
+    used = (tensor.device.index for tensor in tensors if tensor.is_cuda)
+    return next(used, torch.cuda.current_device() if torch.cuda.is_initialized() else None)
+
+
+def counterpart(index: int, own_then: int | None, own_now: int | None) -> int | None:
+    """Of a GPU that a snapshot names. None if this process has none."""
+    if own_then is not None:
+        if own_now is None:
+            return None
+        index += own_now - own_then
+    return index if 0 <= index < torch.cuda.device_count() else None
+
+
+def device_for(info: TensorInfo, own_then: int | None, own_now: int | None) -> str:
+    if info.gpu is None:
+        return "cpu"
+    index = counterpart(info.gpu, own_then, own_now)
+    if index is not None:
+        return f"cuda:{index}"
+    if own_now is None:  # The script now trains without a GPU.
+        return "cpu"
+    raise StateError(
+        f"{info.key} was on cuda:{info.gpu}, and this rank has no GPU in that place beside its own,"
+        f" cuda:{own_now}; give each rank the GPUs that it had"
+    )
