@@ -193,7 +193,12 @@ def init_distributed() -> torch.device:
     if not torch.cuda.is_available():
         dist.init_process_group("gloo")
         return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    cards = torch.cuda.device_count()
+    if int(os.environ["LOCAL_WORLD_SIZE"]) > cards:
+        # NCCL lets ranks share a card only if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_NET="Socket")
+        os.environ.update(NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0", NCCL_MNNVL_ENABLE="0")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % cards)
     torch.cuda.set_device(device)
     dist.init_process_group("nccl", device_id=device)
     return device

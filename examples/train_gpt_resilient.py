@@ -3,12 +3,14 @@
     regroup run --nproc-per-node 4 --max-restarts 9 --inject kill:every=3 \
         examples/train_gpt_resilient.py
 
-Its last line is a digest of the weights, which is the same however many faults it met.
+It trains on CUDA and NCCL if there is a GPU. Its last line is a digest of the weights, which is the
+same however many faults it met.
 """
 
 import argparse
 import array
 import hashlib
+import os
 import sys
 from pathlib import Path
 
@@ -21,12 +23,26 @@ from torch.utils.data import DataLoader, DistributedSampler
 import regroup
 
 
+def parallelize(model: gpt.GPT, device: torch.device, fsdp: bool) -> torch.nn.Module:
+    if not fsdp:
+        return DistributedDataParallel(model)
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
 @regroup.restartable
 def train(args: argparse.Namespace) -> None:
     device = gpt.init_distributed()
+    if device.type == "cuda":  # Else a GPU's sums differ in their last bits from run to run.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     dataset = gpt.load_dataset(args.text, dist.get_world_size())
     torch.manual_seed(0)
-    model = DistributedDataParallel(gpt.GPT(len(dataset.alphabet)).to(device))
+    model = parallelize(gpt.GPT(len(dataset.alphabet)).to(device), device, args.fsdp)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
     sampler = DistributedSampler(dataset, drop_last=True)
     batches = regroup.Batches(DataLoader(dataset, gpt.BATCH_SIZE, sampler=sampler, drop_last=True))
@@ -39,7 +55,8 @@ def train(args: argparse.Namespace) -> None:
         if (step + 1) % args.log_every == 0:
             gpt.log(f"step {step + 1:4}/{args.steps}  loss {loss.item():.3f}")
 
-    weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
+    whole = [p.full_tensor() if args.fsdp else p for p in model.parameters()]
+    weights = torch.nn.utils.parameters_to_vector(whole).detach().cpu()
     digest = hashlib.sha256(array.array("f", weights.tolist())).hexdigest()
     gpt.log(f"weights {digest[:16]}")
 
@@ -52,6 +69,7 @@ def main() -> None:
     add("--log-every", type=count, default=50, metavar="N", help="default: %(default)s")
     add("--every", type=count, metavar="N", help="steps between snapshots (default: automatic)")
     add("--checkpoint-dir", type=Path, metavar="DIR", help="also keep checkpoints on disk")
+    add("--fsdp", action="store_true", help="shard the model with FSDP2, instead of DDP")
     try:
         train(parser.parse_args())
     except gpt.InputError as error:

@@ -22,6 +22,7 @@ class Simulation:
         self.now = 0.0
         self.log = []  # (time, action or decision)
         self.living, self.parked = set(), set()
+        self.unfit = set()
         self.writing = False
         self.feed(m.Loaded())
 
@@ -38,6 +39,7 @@ class Simulation:
                 elif isinstance(action, n.OpenAttempt):
                     resumed = {rank.worker for rank in self.node.ranks if rank.resumed}
                     assert self.living == resumed <= self.parked, "two attempts overlap"
+                    assert not resumed & self.unfit, "a rank that NCCL holds is resumed"
                     self.parked = set()
                 elif isinstance(action, n.StartWorker):
                     self.living.add(action.worker)
@@ -78,6 +80,8 @@ class Simulation:
                 self.living.discard(worker)
             if isinstance(message, m.Parked):
                 self.parked.add(worker)
+            if isinstance(message, m.CannotStay) and self.node.phase is n.Phase.ENDING:
+                self.unfit.add(worker)
             self.feed(n.FromWorker(worker, message))
 
     def all_tell(self, *messages):

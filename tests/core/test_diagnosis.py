@@ -1,6 +1,7 @@
 import itertools
 
 import pytest
+import torch.distributed as dist
 
 from regroup.core.diagnosis import amend, diagnose
 from regroup.core.evidence import Death, Raised, RankEvidence, nature_of
@@ -80,6 +81,30 @@ def test_errors_that_come_after_the_verdict_are_added():
 def test_the_scripts_own_network_error_is_no_loss_of_contact():
     assert nature_of(ConnectionResetError("Connection reset by peer")) == "own"
     assert nature_of(RuntimeError("download: Connection closed")) == "own"
+
+
+@pytest.mark.parametrize(
+    ("kind", "words", "nature"),
+    [
+        (dist.DistBackendError, "NCCL error in: x, ncclSystemError: System call", "lost-contact"),
+        (dist.DistBackendError, "remote process exited or there was a network", "lost-contact"),
+        (
+            dist.DistBackendError,
+            "retrieving ncclUniqueId from [0] via key-value store",
+            "lost-contact",
+        ),
+        (dist.DistBackendError, "NCCL communicator was aborted on rank 0", "lost-contact"),
+        (dist.DistBackendError, "Watchdog caught collective operation timeout", "timed-out"),
+        (RuntimeError, "NCCL operation timed out", "timed-out"),
+        (dist.DistStoreError, "Socket Timeout", "timed-out"),
+        (RuntimeError, "Socket Timeout", "own"),
+        (dist.DistBackendError, "invalid usage, ncclInvalidUsage", "own"),
+        (dist.DistBackendError, "unhandled cuda error, ncclUnhandledCudaError", "own"),
+    ],
+)
+def test_errors_of_nccl_and_of_stores(kind, words, nature):
+    assert nature_of(kind(words)) == nature
+    assert nature_of(kind(words), device_failed=True) == "own"
 
 
 def test_text():

@@ -127,6 +127,7 @@ MOVES = st.one_of(
         st.sampled_from(
             [m.Testified(Said()), m.Unwinding(), n.Detached(100), m.WentCold("why", True)]
             + [m.Entered(0, 5.0), m.Entered(1, 5.0), m.Parked(), m.Left()] * 2
+            + [m.CannotStay("why", stuck) for stuck in (False, True)]
         ),
     ),
     st.tuples(

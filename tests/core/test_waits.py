@@ -207,3 +207,41 @@ def test_a_straggler_takes_more_than_noise(waiting, windows, found):
     straggler = stragglers.find(paces, 0)
     assert (straggler and straggler.rank) == found
     assert stragglers.add(paces, {0: Pace()}) == {}
+
+
+def on_device(waits, entered, unsure=False):
+    """`entered` holds, by group, the last collective called and the last that has run."""
+    histories = {
+        group: History(group, *numbers, (), queued=not unsure and group not in waits)
+        for group, numbers in entered.items()
+    }
+    found = tuple(
+        Wait(
+            "collective", "all_reduce", group, group, pack(members), seq, 9.0, 600.0, unsure=unsure
+        )
+        for group, (members, seq) in waits.items()
+    )
+    device = (Wait("device", "NCCL", waited_s=9.0, timeout_s=600.0, self_ending=True),) * unsure
+    return Scene(found + device, histories=histories, stack=STACK)
+
+
+def test_a_collective_that_is_queued_behind_another_has_not_been_come_to():
+    scenes = [
+        on_device({"a": ([0, 1], 5)}, {"a": (5, 4)}),
+        on_device({"b": ([1, 2], 5)}, {"a": (5, 4), "b": (5, 4)}),
+        on_device({}, {"b": (4, 4)}),
+    ]
+    graph = graph_of(scenes)
+    assert [meeting.missing for meeting in graph.meetings] == [[1], [2]]
+    assert hangs.explain(graph, graph.meetings[0]).rank == 2
+
+
+@pytest.mark.parametrize(("peers_count", "culprit"), [(4, 1), (5, None)])
+def test_where_ends_are_not_recorded_only_a_rank_that_is_behind_is_blamed(peers_count, culprit):
+    waiting = on_device({"a": ([0, 1], 5)}, {"a": (5, 0)}, unsure=True)
+    graph = graph_of([waiting, on_device({}, {"a": (peers_count, 0)})])
+    [meeting] = graph.meetings
+    incident = hangs.explain(graph, meeting)
+    assert incident.rank == culprit and ("unknown" in incident.notes[-1]) == (culprit is None)
+    # Its timeout is ours to apply only where the collective is sure not to have ended.
+    assert meeting.wait.self_ending == (culprit is None)

@@ -222,3 +222,11 @@ def test_a_deliberate_exit_shows_the_scripts_line_and_no_library_traceback(jobs)
     script = "import argparse\nargparse.ArgumentParser().error('--lr is required')"
     job = jobs.run(script, ranks=1).ends(2)
     assert "train.py" in job.incident["traceback"] and "argparse.py" not in job.err
+
+
+@pytest.mark.parametrize(
+    "words", ["Socket Timeout", "remote process exited", "ncclRemoteError: as our log says"]
+)
+def test_the_scripts_own_error_is_the_cause_whatever_its_words(jobs, words):
+    job = jobs.run(GLOO, f"if RANK: raise RuntimeError('bucket: {words}')\ndist.barrier()").ends(1)
+    assert (job.incident["rank"], job.incident["victims"]) == (1, [0])

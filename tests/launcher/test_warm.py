@@ -3,6 +3,7 @@
 import gzip
 import sys
 
+import native_reads
 import pytest
 from harness import GLOO, REGROUP, wait_until
 
@@ -103,10 +104,24 @@ def test_a_variable_set_above_the_imports_takes_effect_and_the_job_remembers(job
     assert job.err.count("starting workers cold") == 1 and "OMP_NUM_THREADS" in job.err
 
 
+def test_a_variable_that_only_torchs_compiled_code_reads_takes_effect(jobs):
+    script = """
+    os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"
+    import torch
+    assert torch.backends.cuda.matmul.allow_tf32
+    """
+    assert "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE" in jobs.run(script, ranks=1).ends(0).err
+
+
+def test_every_variable_that_compiled_code_reads_on_import_is_known(tmp_path):
+    assert native_reads.unlisted(tmp_path) == set()
+
+
 def test_variables_that_no_import_read_leave_the_worker_warm(jobs):
     job = jobs.run(
         """
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HF_HOME"] = ""
+        os.environ["TORCH_NCCL_BLOCKING_WAIT"] = os.environ["TORCH_HOME"] = "1"
         import torch
         os.environ["OMP_NUM_THREADS"] = "7"
         import torch.nn

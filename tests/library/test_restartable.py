@@ -300,3 +300,21 @@ def test_bad_input():
         regroup.restartable(inner)()
     with pytest.raises(RuntimeError, match="main thread"), ThreadPoolExecutor(1) as pool:
         pool.submit(inner).result()
+
+
+def test_a_stopped_rank_is_not_waited_for_when_another_fails(jobs):
+    script = """
+    import psutil
+    @regroup.restartable(abort_timeout=1000)
+    def main():
+        if join() == 0 and RANK == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+            forever()
+        if regroup.attempt() == 0:
+            peer = psutil.Process(json.loads((FACTS / "pid0-1").read_text()))
+            while peer.status() != "stopped":
+                time.sleep(0.01)
+            raise KeyError
+    main()
+    """
+    assert rungs(jobs.run(START, script, restarts=1).ends(0)) == ["in-process"]

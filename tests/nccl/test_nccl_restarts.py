@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import native_reads
 import pytest
 from cards import CUDA, PLAIN, RESTARTABLE, blames
 
@@ -169,3 +170,7 @@ def test_a_context_that_was_made_under_other_variables_is_not_used(jobs):
     tell_once_stalled(job)
     assert job.ends(0).incident["recovery"] == "cold"
     assert "CUDA_DEVICE_MAX_CONNECTIONS has changed" in job.err
+
+
+def test_every_variable_that_the_cuda_build_reads_on_import_is_known(tmp_path):
+    assert native_reads.unlisted(tmp_path) == set()

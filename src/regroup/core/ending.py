@@ -89,7 +89,8 @@ def cannot_stay(node: Node, rank: Rank, word: m.CannotStay, now: float) -> Step:
     if word.stuck:
         kill = n.TellKeeper(rank.worker, m.Kill())
         return node.having([_killed(node, rank, now)]), [*said, kill] if word.reason else [kill]
-    return node.having([replace(rank, staying=False, kill_at=now + node.spec.grace_s)]), said
+    leaving = replace(rank, staying=False, parked=False, kill_at=now + node.spec.grace_s)
+    return node.having([leaving]), said
 
 
 def detached(node: Node, rank: Rank, now: float) -> Rank:

@@ -50,9 +50,10 @@ def find_hopeless(graph: Graph) -> Incident | None:
 def explain(graph: Graph, meeting: Meeting) -> Incident:
     """Why this meeting has not ended, though it still may."""
     ends, way = graph.follow(meeting)
-    if way and not ends and not meeting.wait.self_ending:
+    if way and not ends and (meeting.wait.kind == "device" or not meeting.wait.self_ending):
         # With NCCL, ranks that have all come can still be held up by one that waits elsewhere.
-        late = (m for m in graph.meetings if any(r not in graph.blocked_in for r in m.missing))
+        as_long = (m for m in graph.meetings if 2 * m.wait.waited_s >= meeting.wait.waited_s)
+        late = (m for m in as_long if any(r not in graph.blocked_in for r in m.missing))
         ends, way = graph.follow(next(late, meeting))
     if not way:
         return _deadlock(graph, meeting)

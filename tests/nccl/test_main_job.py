@@ -1,0 +1,14 @@
+"""The resilient example on its real text, through every fault and 20 restarts in place."""
+
+import sys
+
+import pytest
+from harness import ROOT
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("model", ["ddp", "fsdp"])
+def test_gpu_check(jobs, backend, model):
+    job = jobs.start(sys.executable, "-m", "benchmarks.gpu_check", model, cwd=ROOT)
+    job.process.wait()
+    assert job.ends(0).out.count("| yes |") == 6
