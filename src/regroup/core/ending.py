@@ -43,7 +43,7 @@ def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
         ranks.append(rank)
         if rank.alive and rank.probes:
             aborts.append(n.TellProbes(rank.worker, m.Abort(reason, rank.staying, spoils)))
-        if rank.alive and rank.asked:  # It has not answered, and may be stopped.
+        if rank.staying and rank.asked:  # It has not answered, and may be stopped.
             aborts.append(n.TellKeeper(rank.worker, m.Signal(signal.SIGCONT)))
     return replace(node.having(ranks), close_store_at=now + STORE_S), aborts
 
