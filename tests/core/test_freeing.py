@@ -36,7 +36,8 @@ def test_a_rank_that_nccl_holds_is_dealt_with_and_any_other_is_left_alone():
 
 
 def test_a_cleanup_gets_longer_and_its_end_is_explained():
-    assert freeing.decide(Blocked(0.1, device_stuck=True)) == Kill()
+    assert isinstance(freeing.decide(Blocked(0.1, device_stuck=True)), Kill)
+    assert not freeing.decide(Blocked(9.0, device_stuck=True, runs_on=True, busy_otherwise=True))
     assert freeing.decide(Blocked(0.7, device_stuck=True, runs_on=True)) is None
     assert "cleanup" in freeing.decide(Blocked(2.0, device_stuck=True, runs_on=True)).reason
 

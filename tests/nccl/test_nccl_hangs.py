@@ -195,3 +195,63 @@ def test_the_straggler_is_named_though_every_host_has_work_pending(jobs, backend
     job.said("is a straggler")
     job.signal(15)
     assert [one["rank"] for one in job.ends(143).report["stragglers"]] == [1]
+
+
+@pytest.mark.parametrize("last", ["total()", "transfer()"])
+def test_a_rank_may_leave_while_its_peers_gpu_is_still_busy(jobs, backend, last):
+    script = f"""
+    join()
+    total(), transfer()
+    if RANK == 0 and "{last}" == "transfer()":
+        torch.cuda._sleep(4_000_000_000)
+    {last}
+    if RANK == 0:
+        torch.cuda._sleep(4_000_000_000)
+    torch.cuda.synchronize()
+    dist.destroy_process_group()
+    """
+    assert jobs.run(CUDA, RING, script).ends(0).incidents == []
+
+
+def test_a_script_that_ends_ahead_of_a_collective_which_its_peer_never_joins(jobs, backend):
+    script = """
+    join()
+    total()
+    if RANK == 0:
+        dist.all_reduce(ones())
+    """
+    assert blames(jobs.run(CUDA, script).ends(1)) == ("exit", 1)
+
+
+def test_a_hang_behind_which_torch_save_waits(jobs, backend):
+    script = """
+    join()
+    total()
+    if RANK == 1:
+        forever()
+    pathlib.Path("x.pt").write_text("the last good one")
+    dist.all_reduce(x := ones())
+    torch.save({"x": x}, "x.pt")
+    """
+    assert blames(jobs.run(CUDA, script, flags=SOON).ends(124)) == ("hang", 1)
+    assert (jobs.folder / "x.pt").read_text() == "the last good one"
+
+
+def test_a_long_queue_of_graphs_is_no_hang_but_one_that_stops_is(jobs, backend):
+    script = """
+    join(eager=True)
+    total()
+    x, graph = ones(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.cuda._sleep(100_000_000)
+        dist.all_reduce(x.fill_(1))
+    for _ in range(60):
+        graph.replay()
+    mark(f"through{RANK}", x.item()), total()
+    if RANK == 1:
+        forever()
+    graph.replay()
+    x.item()
+    """
+    job = jobs.run(CUDA, script, flags=SOON).ends(124)
+    assert job.has("through0") and job.incident["kind"] == "hang"

@@ -1,5 +1,7 @@
 """State on GPUs."""
 
+import sys
+
 import pytest
 from cards import CUDA, RESTARTABLE, needs_two_cards
 
@@ -94,3 +96,17 @@ def test_a_failed_pinning_is_harmless(jobs):
         assert ctypes.CDLL(None).cudaGetLastError() == 0
     """
     jobs.run(CUDA, script, ranks=1, restarts=1, env={"FAKEGPU_PIN_FAILS": "1"}).ends(0)
+
+
+def test_tensors_and_the_generator_of_a_gpu(jobs):
+    script = """
+        import torch, regroup
+        torch.manual_seed(ATTEMPT)
+        notes = {"sum": torch.zeros(10**6, device="cuda")}
+        for step in regroup.State(notes=notes).steps(6, every=1):
+            assert step != 3 or ATTEMPT or sys.argv[1:]
+            notes["sum"] += torch.rand_like(notes["sum"])
+        mark("sum", notes["sum"].double().sum().item())
+    """
+    broken = jobs.run(script, ranks=1, restarts=1).ends(0)
+    assert broken.fact("sum") == jobs.start(sys.executable, "train.py", "whole").ends(0).fact("sum")

@@ -85,7 +85,7 @@ WAYS = {
 def test_a_plain_script_saves_nothing_after_a_peer_has_died(jobs, backend, way):
     job = jobs.run(CUDA, TRAINING, WAYS[way], PLAIN, flags=["--shutdown-timeout=1000"]).ends(137)
     assert not job.has("saved") and blames(job) == ("signal", 1)
-    assert job.incident["victims"] == [0]
+    assert job.incident["victims"] == [0] and "a rank is killed" in job.err
 
 
 @pytest.mark.parametrize("way", ["finally", "copy", "uninterrupted", "uninterrupted-in-finally"])
@@ -96,14 +96,15 @@ def test_a_restartable_one_neither_and_it_keeps_its_process(jobs, backend, way):
     assert blames(job) == ("exception", 1) and job.incident["recovery"] == "in-process"
 
 
-def test_a_culprit_that_tears_down_does_not_spoil_its_peers(jobs, backend):
-    script = """
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_culprit_that_tears_down_does_not_spoil_its_peers(jobs, backend, async_op):
+    script = f"""
     join()
     total()
     x = ones()
     if RANK == 1:
         try:
-            dist.all_reduce(x)
+            dist.all_reduce(x, async_op={async_op})
             raise KeyError
         finally:
             dist.destroy_process_group()
@@ -187,3 +188,42 @@ def test_under_torchrun_a_block_does_not_outlive_torchs_timeout(jobs, backend):
     command = (*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     job = jobs.start(*command, jobs.script(CUDA, script)).ends(1)
     assert "SIGABRT" in job.err and (backend == "nccl2" or not job.has("went-on"))
+
+
+def test_a_copy_that_another_thread_has_begun_does_not_finish(jobs):
+    script = """
+    before = ones()
+    def copy(x):
+        mark("copying"), mark("saved", x.cpu().item())
+    def main():
+        join()
+        total()
+        if first_try(1):
+            until("copying")
+            raise KeyError
+        dist.all_reduce(x := ones())
+        if first_try(0):
+            threading.Thread(target=copy, args=(x,)).start()
+        x.item()
+    """
+    job = jobs.run(CUDA, script, RESTARTABLE, restarts=1).ends(0)
+    assert not job.has("saved") and "GPU tensors from before" in job.err
+
+
+def test_a_slow_cleanup_that_needs_no_gpu_has_its_grace(jobs):
+    script = """
+    import ctypes
+    join()
+    total()
+    if RANK == 1:
+        until("queued")
+        die()
+    try:
+        dist.all_reduce(ones())
+        mark("queued"), forever()
+    finally:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        ctypes.CDLL(None).sleep(3)
+        torch.save({"log": torch.ones(1)}, "log.pt"), mark("cleaned")
+    """
+    assert jobs.run(CUDA, script).ends(137).has("cleaned")

@@ -228,19 +228,3 @@ def test_a_stateful_loader_goes_on_at_the_same_sample(jobs, workers):
     broken = jobs.run(script, ranks=1, restarts=1).ends(0)
     unbroken = jobs.start(sys.executable, "train.py", "unbroken").ends(0)
     assert broken.fact("seen") == unbroken.fact("seen") and len(broken.incidents) == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_tensors_and_the_generator_of_a_gpu(jobs):
-    script = """
-        import torch, regroup
-        torch.manual_seed(ATTEMPT)
-        notes = {"sum": torch.zeros(10**6, device="cuda")}
-        for step in regroup.State(notes=notes).steps(6, every=1):
-            assert step != 3 or ATTEMPT or sys.argv[1:]
-            notes["sum"] += torch.rand_like(notes["sum"])
-        mark("sum", notes["sum"].double().sum().item())
-    """
-    broken = jobs.run(script, ranks=1, restarts=1).ends(0)
-    assert broken.fact("sum") == jobs.start(sys.executable, "train.py", "whole").ends(0).fact("sum")

@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ _RELAXED_CAPTURE = 2
 _NO_TIMING = 2
 _PORTABLE = 1
 _ANSWER_S = 0.05
+_MAX_REPLAYS = 4096  # More than a host can be ahead.
 _still_pinned: list[mmap.mmap] = []
 
 
@@ -54,6 +56,15 @@ def drain() -> None:
         torch.cuda.synchronize(device)
 
 
+def drains_within(timeout_s: float) -> bool:
+    def wait() -> None:
+        for device in devices():
+            adopt_thread(device)
+            _call("DeviceSynchronize")
+
+    return Call(wait).wait(timeout_s)
+
+
 def adopt_thread(device: int) -> None:
     """For a thread of ours. Else its first query would make a context on GPU 0, and would spoil a
     CUDA graph that the script is capturing.
@@ -72,6 +83,12 @@ class Sampler:
         self.last = Sample()
         self._events: dict[int, ctypes.c_void_p] = {}
         self._call: Call | None = None
+        self._replays: deque[Any] = deque()
+
+    def note_replay(self) -> None:
+        """A host can queue minutes of CUDA graphs, and nothing else shows how far they are."""
+        if len(self._replays) < _MAX_REPLAYS:
+            self._replays.append(torch.cuda.current_stream().record_event())
 
     def take(self) -> Sample:
         if self._call is None or self._call.wait(0):
@@ -93,8 +110,13 @@ class Sampler:
             events.append(_call("EventQuery", self._events[device]))
             if events[-1] == 0 and streams[-1] == _NOT_READY:
                 _call("EventRecord", self._events[device], None)
-        stuck = _NOT_READY in events
-        progress = self.last.progress + (self.last.stuck and not stuck)
+        replayed = 0
+        while self._replays and not _call(
+            "EventQuery", ctypes.c_void_p(self._replays[0].cuda_event)
+        ):
+            replayed += bool(self._replays.popleft())
+        stuck = _NOT_READY in events or (bool(self._replays) and not replayed)
+        progress = self.last.progress + replayed + (self.last.stuck and not stuck)
         error = next((code for code in streams if code not in (0, _NOT_READY)), 0)
         return Sample(_NOT_READY in streams, stuck, progress, error)
 

@@ -6,7 +6,7 @@ nothing; a hook can record its calls, but not their ends.
 
 import contextlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -32,7 +32,8 @@ class DeviceGroup:
     @property
     def collectives(self) -> int:
         """How many were called. It counts one that still waits for the communicator."""
-        return int(self.backend._get_sequence_number_for_group())
+        backend = self.backend
+        return int(backend._get_sequence_number_for_group()) if backend else self.unmatched
 
     @property
     def timeout_s(self) -> float:
@@ -47,6 +48,7 @@ class GroupError(NamedTuple):
 
 
 _groups: dict[ProcessGroup, DeviceGroup] = {}
+gone: dict[str, DeviceGroup] = {}  # By name. Peers may still need to know how far this rank came.
 
 
 def add(group: Any, note: GroupNote) -> bool:
@@ -63,13 +65,17 @@ def add(group: Any, note: GroupNote) -> bool:
         hook = hooks.attach(group) if hooks and notes.supervised else None
     elif any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT):
         recorder_id = None  # There is no watchdog then.
+    gone.pop(note.name, None)
     _groups[group] = DeviceGroup(note, backend, recorder_id, hook)
     return True
 
 
 def remove(group: ProcessGroup) -> None:
-    if (found := _groups.pop(group, None)) and found.hook:
-        found.hook.remove()
+    if found := _groups.pop(group, None):
+        if found.hook:
+            found.hook.remove()
+        ended = replace(found, backend=None, hook=bool(found.hook), unmatched=found.collectives)
+        gone[found.note.name] = ended
 
 
 def find(group: ProcessGroup) -> DeviceGroup | None:

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from regroup.comm import cuda, device_groups, recorder, transfers
+from regroup.comm import cuda, device_groups, graphs, recorder, transfers
 from regroup.comm.device_groups import DeviceGroup
 from regroup.comm.recorder import Counters, Entry
+from regroup.comm.threads import Call
 from regroup.core.scene import Collective, History, Wait, pack
 
 RECENT = 16
 PENDING = 8
 _RECENT_UNFINISHED = 64  # Where any of them may be the one that does not end.
+_READ_S = 2.0
 _UNUSED = Counters(-1, -1, -1)
 _CALLERS = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/torch/_ops.py")
 
@@ -46,10 +48,18 @@ def has_pending() -> bool:
 
 
 def read_entries() -> list[Entry]:
-    groups = device_groups.live()
-    for device in cuda.devices()[:1] if groups else ():
-        cuda.adopt_thread(device)  # The recorder asks the device about its events.
-    return recorder.entries(hooked=any(group.hook for group in groups))
+    """The recorder asks the device about its events, which can block behind the script's calls."""
+    groups = [*device_groups.live(), *device_groups.gone.values()]
+
+    def read() -> list[Entry]:
+        for device in cuda.devices()[:1]:
+            cuda.adopt_thread(device)
+        return recorder.entries(hooked=any(group.hook for group in groups))
+
+    if not groups:
+        return recorder.entries()
+    call = Call(read)
+    return (call.wait(_READ_S) and call.result) or []
 
 
 def may_call(frame: FrameType | None) -> bool:
@@ -74,9 +84,9 @@ def scene(
     oldest = next((e for e in entries if not e.done and is_exact(e)), None)
     calling = may_call(main) and is_calling(entries)
     waits, histories, unsure = [], {}, []
-    for group in device_groups.live():
+    for group in (*device_groups.gone.values(), *device_groups.live()):
         note, key = group.note, f"{group.note.name}/nccl"
-        own = [e for e in entries if e.group == note.name and e.call.seq and e.backend != "gloo"]
+        own = [entry for entry in entries if entry.call.seq and _is_of(entry, group)]
         wait = Wait("collective", "", key, note.label, pack(note.members))
         wait = replace(wait, timeout_s=group.timeout_s)
         entered = own[-1].call.seq if own and group.hook else group.collectives
@@ -91,14 +101,19 @@ def scene(
                 queued=first is not None and first is not oldest,
             )
             if first and first is oldest:
-                waits.append(replace(wait, op=first.call.op, seq=first.call.seq))
+                timeout_s = max(wait.timeout_s, first.timeout_s)
+                waits.append(
+                    replace(wait, op=first.call.op, seq=first.call.seq, timeout_s=timeout_s)
+                )
+            elif graphs.any_alive():  # What a graph replays is not recorded.
+                unsure.append(replace(wait, unsure=True))
         elif entered:
             calls = calls_of(own[-_RECENT_UNFINISHED:])
             named = calls and calls[-1].seq == entered
             histories[key] = History(note.label, entered, 0, calls)
             op = calls[-1].op if named else "a collective"
-            unsure.append(replace(wait, op=op, seq=entered, unsure=True))
-        elif group.transfers and group.recorder_id is None:
+            unsure += [replace(wait, op=op, seq=entered, unsure=True)] if group.backend else []
+        elif group.transfers and group.recorder_id is None and group.backend:
             unsure.append(replace(wait, unsure=True))
     if unsure and oldest is None and (calling or cuda.sampler.last.stuck):
         # On the device torch's watchdog ends it. It does not see a wait on the host.
@@ -110,10 +125,13 @@ def scene(
 
 def is_exact(entry: Entry) -> bool:
     """Whether it is NCCL's, and its `done` can be believed."""
-    return entry.backend == "nccl" and any(
-        group.note.name == entry.group and group.recorder_id is not None
-        for group in device_groups.live()
-    )
+    return any(group.recorder_id == entry.group_id for group in device_groups.live())
+
+
+def _is_of(entry: Entry, group: DeviceGroup) -> bool:
+    if group.recorder_id is not None:
+        return entry.group_id == group.recorder_id
+    return entry.group == group.note.name and entry.backend != "gloo"
 
 
 def calls_of(entries: Sequence[Entry]) -> tuple[Collective, ...]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from regroup.comm import device_groups
+from regroup.comm import cuda, device_groups
+from regroup.comm.notes import notes
 
 _calls_before: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 _communicating: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -19,7 +20,7 @@ def any_alive() -> bool:
 @functools.cache
 def install() -> None:
     graph: Any = torch.cuda.CUDAGraph
-    begin, end, reset = graph.capture_begin, graph.capture_end, graph.reset
+    begin, end, replay, reset = graph.capture_begin, graph.capture_end, graph.replay, graph.reset
 
     @functools.wraps(begin)
     def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -34,9 +35,16 @@ def install() -> None:
                 group.unmatched = group.collectives
         end(self)
 
+    @functools.wraps(replay)
+    def replay_and_note(self: Any) -> None:
+        replay(self)
+        if self in _communicating and notes.supervised:
+            cuda.sampler.note_replay()
+
     @functools.wraps(reset)
     def forget(self: Any) -> None:
         reset(self)
         _communicating.discard(self)
 
     graph.capture_begin, graph.capture_end, graph.reset = capture_begin, capture_end, forget
+    graph.replay = replay_and_note

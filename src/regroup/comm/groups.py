@@ -17,7 +17,6 @@ from regroup.comm import (
     construction,
     cuda,
     device_groups,
-    device_waits,
     flag,
     gloo,
     graphs,
@@ -29,7 +28,7 @@ from regroup.comm.notes import notes
 from regroup.comm.threads import Call, wait_all
 
 ABORT_TIMEOUT_S = 10.0
-_WATCHDOG_S = 0.15  # torch's watchdog looks at its collectives ten times a second.
+_DRAIN_S = 0.15
 _BUILDER_S = 0.5
 
 torch_destroy = inspect.unwrap(c10d.destroy_process_group)
@@ -60,7 +59,7 @@ def abort_all(nccl: bool) -> None:
         if not flag.abort_flag().is_set():
             return
         construction.abandon_all()
-        if nccl and not _aborts.keys() >= set(live()) and has_device_work():
+        if nccl and not _aborts.keys() >= set(live()) and has_device_work(_DRAIN_S / 5):
             spoiled.note_abort()
         for group, device in (_spared | _devices()).items():
             if group not in _aborts and (nccl or not device_groups.find(group)):
@@ -83,12 +82,9 @@ def _start_abort(group: ProcessGroup, device: int | None) -> Call:
     return Call(construction.on_device(device, abort))
 
 
-def has_device_work() -> bool:
+def has_device_work(after_s: float = _DRAIN_S) -> bool:
     """Whether NCCL may have work that is not done, which an abort would cut short."""
-    if not device_groups.live():
-        return False
-    sample = cuda.sampler.take()
-    return sample.busy or device_waits.has_pending()
+    return bool(device_groups.live()) and not cuda.drains_within(after_s)
 
 
 def obstacle() -> str:
@@ -178,18 +174,14 @@ def tear_down(reason: str, abort_work: bool) -> bool:
 def _is_to_be_spared() -> bool:
     if flag.attempt_ended() or graphs.any_alive():
         return bool(device_groups.live())  # The process is about to end.
-    deadline = time.monotonic() + _WATCHDOG_S
-    while has_device_work():
-        if time.monotonic() > deadline:
-            warnings.warn(
-                "regroup: NCCL has work that is not done, and an abort would spoil what it writes."
-                " It is aborted when the next default group is built; until then, waiting for the"
-                " GPU may block.",
-                stacklevel=2,
-            )
-            return True
-        time.sleep(0.005)
-    return False
+    if busy := has_device_work():
+        warnings.warn(
+            "regroup: NCCL has work that is not done, and an abort would spoil what it writes."
+            " It is aborted when the next default group is built; until then, waiting for the"
+            " GPU may block.",
+            stacklevel=2,
+        )
+    return busy
 
 
 def _forget() -> None:

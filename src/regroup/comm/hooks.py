@@ -55,8 +55,10 @@ def _building_default_group(first_step: bool) -> Iterator[None]:
     if first_step:
         if not stores.in_block():  # A block has renewed it, and an abort may have come since.
             flag.renew()
-        groups.abort_spared()
-        spoiled.clear()
+        if not flag.attempt_ended():
+            groups.abort_spared()
+            spoiled.clear()
+        device_groups.gone.clear()
         recorder.forget_groups()
         notes.began_group, notes.left_at, notes.groups = True, None, {}
         notes.on_joining()

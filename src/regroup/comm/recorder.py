@@ -45,6 +45,7 @@ class _Entry(msgspec.Struct):
     state: str = ""
     is_p2p: bool = False
     time_created_ns: int = 0
+    timeout_ms: int = 0
     input_sizes: tuple[tuple[int, ...], ...] = ()
     input_dtypes: tuple[str, ...] = ()
 
@@ -65,6 +66,8 @@ class Entry(NamedTuple):
     peer: int | None = None  # For a send or recv, within the group. Only NCCL records those.
     calling: bool = False  # The host is still inside the call, as while NCCL connects.
     batch: int = 0  # The same for the sends and receives of one `batch_isend_irecv`.
+    group_id: int = -1  # NCCL's. A name can come again.
+    timeout_s: float = 0.0  # NCCL's. A script can lengthen that of one operation.
 
 
 class Counters(NamedTuple):
@@ -169,6 +172,8 @@ def _device_entry(entry: _Entry, whole: _Entry, calling: bool) -> Entry:
         int(transfer[2]) if transfer else None,
         calling,
         entry.seq,
+        entry.pg_id,
+        whole.timeout_ms / 1000,
     )
 
 

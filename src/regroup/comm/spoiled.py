@@ -6,7 +6,9 @@ and the optimizer step that is queued behind it runs. `Aborted` stops the script
 """
 
 import contextlib
+import ctypes
 import functools
+import linecache
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -40,11 +42,23 @@ def expect_aborts(expected: bool) -> None:
 
 def note_abort() -> None:
     """Before NCCL work is aborted, here or on a peer."""
+    if _state.aborted:
+        return
     _state.aborted = True
     for name in _TO_HOST:
-        if name not in _state.originals:
-            _state.originals[name] = vars(torch.Tensor).get(name)
-            setattr(torch.Tensor, name, _guarding(getattr(torch.Tensor, name)))
+        _state.originals[name] = vars(torch.Tensor).get(name)
+        setattr(torch.Tensor, name, _guarding(getattr(torch.Tensor, name)))
+    # Another thread may be inside such a call already, and the abort would let it finish.
+    spared = {threading.main_thread().ident, threading.get_ident(), *_state.good_until}
+    for thread, frame in sys._current_frames().items():
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if thread not in spared and any(f".{name}(" in line for name in _TO_HOST):
+            raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+            raise_in(ctypes.c_ulong(thread), ctypes.py_object(Aborted))
+
+
+def has_aborted() -> bool:
+    return _state.aborted
 
 
 def clear() -> None:
@@ -94,9 +108,23 @@ def guard_saving() -> None:
 
     def check_save(file: Any) -> None:
         _refuse("torch.save")
+        # Its own wait for the GPU would come with the old file cut to nothing, and the GIL held.
+        if device_groups.live() and _may_be_on_gpu(sys._getframe(1).f_locals.get("obj", ...)):
+            for device in cuda.devices():
+                torch.cuda.current_stream(device).synchronize()
+            _refuse("torch.save")
         original(file)
 
     torch.serialization._check_save_filelike = check_save
+
+
+def _may_be_on_gpu(value: Any, depth: int = 8) -> bool:
+    if isinstance(value, dict | list | tuple) and depth:
+        items = value.values() if isinstance(value, dict) else value
+        return any(_may_be_on_gpu(item, depth - 1) for item in items)
+    if isinstance(value, torch.Tensor):
+        return not value.is_cpu
+    return not isinstance(value, int | float | str | bytes | None)
 
 
 def _guarding(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

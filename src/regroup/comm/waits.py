@@ -96,6 +96,8 @@ def _device_transfers(entries: list[Entry]) -> tuple[list[Wait], list[Wait]]:
     """Those that the device waits in, which are the oldest work that it has, and all."""
     pending = [entry for entry in entries if not entry.done and device_waits.is_exact(entry)]
     timeouts_s = {group.note.name: group.timeout_s for group in device_groups.live()}
+    for first in pending[:1]:
+        timeouts_s[first.group] = max(timeouts_s.get(first.group, 0.0), first.timeout_s)
     calling = list(transfers.calling.values())
     waited, posted = list(calling), list(calling)
     for entry in pending:

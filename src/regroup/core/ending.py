@@ -84,11 +84,11 @@ def testified(node: Node, rank: Rank, now: float) -> Rank:
 def cannot_stay(node: Node, rank: Rank, word: m.CannotStay, now: float) -> Step:
     if node.phase is not Phase.ENDING:
         return node, []
-    fate = "gets a new process" if rank.staying else "is killed"
-    said: list[n.Action] = [n.Say(f"rank {rank.evidence.rank} {fate}: {word.reason}")]
+    said: list[n.Action] = [n.Say(f"a rank is killed: {word.reason}", once=True)]
+    if rank.staying:
+        said = [n.Say(f"rank {rank.evidence.rank} gets a new process: {word.reason}")]
     if word.stuck:
-        kill = n.TellKeeper(rank.worker, m.Kill())
-        return node.having([_killed(node, rank, now)]), [*said, kill] if word.reason else [kill]
+        return node.having([_killed(node, rank, now)]), [*said, n.TellKeeper(rank.worker, m.Kill())]
     leaving = replace(rank, staying=False, parked=False, kill_at=now + node.spec.grace_s)
     return node.having([leaving]), said
 

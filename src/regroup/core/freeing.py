@@ -11,6 +11,7 @@ from regroup.core.record import Record
 QUIET_S = 0.05  # A thread that is merely slow has moved by then.
 IN_CALL_S = 0.5  # One that waits on the attempt's store is freed before this.
 CLEANUP_S = 1.0  # For the device's queue, when the script has code of its own to run.
+_HELD = "it waits for NCCL work that cannot finish, so its handlers and cleanup are cut short"
 
 
 class Blocked(Record, frozen=True):
@@ -23,6 +24,7 @@ class Blocked(Record, frozen=True):
     runs_on: bool = False  # Once freed it would run the script's code, not raise `Aborted`.
     may_call: bool = False  # Once freed, torch may call NCCL again before any Python runs.
     groups: int = 1  # Those that have been used.
+    busy_otherwise: bool = False  # It is in its cleanup, at a line that does not look like a GPU's.
 
 
 class AbortWork(Record, frozen=True):
@@ -30,21 +32,22 @@ class AbortWork(Record, frozen=True):
 
 
 class Kill(Record, frozen=True):
-    reason: str = ""  # Empty where nothing is lost that the user would miss.
+    reason: str
 
 
 def decide(rank: Blocked) -> AbortWork | Kill | None:
     """None is to look again."""
     patience_s = CLEANUP_S if rank.runs_on else QUIET_S
     if not (rank.in_place or rank.runs_on):
-        return Kill() if rank.for_s >= QUIET_S and (rank.in_call or rank.device_stuck) else None
+        held = rank.for_s >= QUIET_S and (rank.in_call or rank.device_stuck)
+        return Kill(_HELD) if held else None
     if rank.in_call:
         late = rank.for_s >= max(patience_s, IN_CALL_S)
         return Kill("it is inside an NCCL call, which cannot be interrupted") if late else None
     if rank.for_s < patience_s or not rank.device_stuck:
         return None
     if rank.runs_on:
-        return Kill("its cleanup waits for NCCL work that cannot finish")
+        return None if rank.busy_otherwise else Kill(_HELD)
     # One group's lock keeps a call from its own abort. Nothing keeps it from another group's.
     if rank.may_call and rank.groups > 1:
         return Kill("it waits for NCCL inside torch, where an abort of several groups is not safe")

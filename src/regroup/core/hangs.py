@@ -37,7 +37,10 @@ def find_hopeless(graph: Graph) -> Incident | None:
                 return found
     for meeting in graph.meetings:
         missing = (graph.ranks[rank] for rank in meeting.missing)
-        if meeting.missing and all(rank.death or _has_returned(rank) for rank in missing):
+        # On a device, the other end may be done while this one is still queued behind other work.
+        on_device = meeting.wait.kind in ("send", "recv") and not meeting.wait.self_ending
+        gone = all(rank.death or _has_returned(rank) for rank in missing)
+        if meeting.missing and gone and not on_device:
             return _left(graph, meeting)
     hopeless = graph.hopeless()
     stuck = {rank for meeting in hopeless for rank in meeting.waiters}

@@ -19,9 +19,7 @@ def own(tensors: Iterable[torch.Tensor]) -> int | None:
 
 def counterpart(index: int, own_then: int | None, own_now: int | None) -> int | None:
     """Of a GPU that a snapshot names. None if this process has none."""
-    if own_then is not None:
-        if own_now is None:
-            return None
+    if own_then is not None and own_now is not None:
         index += own_now - own_then
     return index if 0 <= index < torch.cuda.device_count() else None
 
@@ -32,9 +30,9 @@ def device_for(info: TensorInfo, own_then: int | None, own_now: int | None) -> s
     index = counterpart(info.gpu, own_then, own_now)
     if index is not None:
         return f"cuda:{index}"
-    if own_now is None:  # The script now trains without a GPU.
+    if not torch.cuda.device_count():
         return "cpu"
     raise StateError(
-        f"{info.key} was on cuda:{info.gpu}, and this rank has no GPU in that place beside its own,"
-        f" cuda:{own_now}; give each rank the GPUs that it had"
+        f"{info.key} was on cuda:{info.gpu}, and this rank has no GPU in that place;"
+        " give each rank the GPUs that it had"
     )

@@ -61,6 +61,12 @@ def script_ended(error: BaseException | None, status: int | None) -> None:
             forks.skip_library_teardown()
 
 
+def fail() -> None:
+    """For the listener: the script has not ended well after all."""
+    if _watch:
+        _watch.status = 1
+
+
 def _excepthook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
     # Scripts call the hook themselves too, for errors that they survive: then it has a caller.
     frame = sys._getframe()

@@ -1,11 +1,18 @@
 """After an abort, the probe's watch over a main thread that may be waiting for NCCL."""
 
+import linecache
+import re
 import sys
 import time
+from types import FrameType
 from typing import Any
 
 from regroup.core import freeing
 from regroup.worker.interrupt import Interrupter
+
+_GPU_WAIT = re.compile(
+    r"\.(item|cpu|cuda|to|tolist|numpy|synchronize)\(|\b(float|int|bool)\(|torch\."
+)
 
 
 def comm(name: str) -> Any:
@@ -19,6 +26,7 @@ class Freeing:
         self._main = main_thread
         self._in_place = in_place
         self._mark: object = None
+        self._answers = interrupter.answers
         self._since = time.monotonic()
 
     def look(self) -> freeing.AbortWork | freeing.Kill | None:
@@ -39,6 +47,8 @@ class Freeing:
             runs_on=not interrupter.would_raise(frames.get(self._main)),
             may_call=any(map(waits.may_call, frames.values())),
             groups=sum(bool(g.collectives + g.transfers) for g in comm("device_groups").live()),
+            busy_otherwise=interrupter.answers > self._answers
+            and not _may_wait_for_gpu(frames.get(self._main)),
         )
         decision = freeing.decide(blocked)
         if mark[0] != interrupter.answers:
@@ -48,3 +58,10 @@ class Freeing:
                 return freeing.Kill(obstacle)
             groups.abort_all(nccl=True)
         return decision
+
+
+def _may_wait_for_gpu(frame: FrameType | None) -> bool:
+    """Where this is wrong, the rank only has its whole grace."""
+    file = frame.f_code.co_filename if frame else ""
+    line = linecache.getline(file, frame.f_lineno) if frame else ""
+    return "/torch/" in file or bool(_GPU_WAIT.search(line))

@@ -158,6 +158,10 @@ class Probe:
         name = call + str(sum(other.startswith(call) for other in self._series))
         return name, self._series.setdefault(name, queue.SimpleQueue())
 
+    @property
+    def has_state(self) -> bool:
+        return bool(self._series)
+
     def is_current(self, answers: object) -> bool:
         return any(answers is ours for ours in list(self._series.values()))
 
@@ -175,10 +179,25 @@ class Probe:
         self.send(m.Joining())
 
     def _script_ended(self, error: BaseException | None, status: int | None) -> None:
+        if not status and (failure := self._finish_device_work()):
+            self._witness.script_ended(failure, 1)
+            self.send(self._witness.testify())
+            exits.fail()
+            return
         self.interrupter.off = True
         self._witness.script_ended(error, status)
         # Peers may go on after a success, and need to know which collectives this rank was in.
         self.send(self._witness.testify(deep=not status and notes.began_group))
+
+    def _finish_device_work(self) -> BaseException | None:
+        """A script can end ahead of its collectives. Until they are done, they can hang or fail."""
+        try:
+            if notes.hooked and comm("device_groups").live():
+                comm("cuda").drain()
+        except (Aborted, KeyboardInterrupt, RuntimeError) as error:
+            self.interrupter.off = True
+            return error
+        return None
 
     # On a thread of Gloo's that is about to end the process.
 

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
+import torch
 import torch.distributed as dist
 
 from regroup.comm import block, cuda, device_groups, flag, groups, slate, spoiled, stores
@@ -24,6 +25,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _running = threading.Lock()
+_OUTLIVED = (
+    "GPU tensors from before the restartable function outlive an abort of NCCL. If the function"
+    " trains them they may be spoiled: load them anew, or give them to regroup.State"
+)
 
 
 @overload
@@ -85,6 +90,7 @@ def restartable(function: Any = None, /, *, abort_timeout: float = 5.0) -> Any:
 
 
 def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
+    has_tensors = any(map(torch.cuda.memory_allocated, cuda.devices()))
     while True:
         try:
             with stores.fresh_keys():
@@ -117,6 +123,8 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
             torn_down = groups.tear_down("the attempt was ended", abort_work=True)
             if not torn_down or not slate.can_be_wiped():
                 raise
+            if has_tensors and spoiled.has_aborted() and not supervisor.has_state:
+                print(f"regroup: {_OUTLIVED}", file=sys.stderr)
             slate.end_loaders()
             errors.release_frames(error)
         start = _park(supervisor, retired)
