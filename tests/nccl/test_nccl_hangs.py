@@ -45,7 +45,8 @@ def test_a_rank_that_never_reaches_its_first_collective(jobs, backend, late, eag
             forever()
         DDP(new_model().to(DEVICE))
     """
-    job = jobs.run(CUDA, script, RESTARTABLE, restarts=1, flags=SOON).ends(0)
+    env = {"PET_PRELOAD": None}  # Or a new process would be late too, for DDP's imports.
+    job = jobs.run(CUDA, script, RESTARTABLE, restarts=1, flags=SOON, env=env).ends(0)
     assert blames(job) == ("hang", late)
 
 

@@ -24,6 +24,7 @@ _NATIVE_PREFIXES = {
         *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "KINETO_"),
         *("OMP_", "GOMP_", "KMP_", "ACC_", "MKL_", "MKLDNN_", "DNNL_", "ONEDNN_", "INTEL_"),
         *("CUBLASLT_", "CUBLAS_LOG", "NVRTC_", "LIBNVVM_", "NV_NVVM_", "LLVM_", "CASK_"),
+        "CUDA_PREFER_",
     ),
     "torch._dynamo": ("TRITON_", "PTXAS_"),
 }
