@@ -14,7 +14,8 @@ from regroup.core.drill import Run
 from regroup.core.faults import Fault
 from regroup.core.incident import Incident
 from regroup.core.story import Injection, Story
-from regroup.report.drill import explanation
+from regroup.core.trail import Note
+from regroup.report.drill import caveat, explanation
 
 KILLED = Incident(kind="signal", rank=1, summary="", injected=True, downtime_s=0.1)
 OWN = Incident(kind="exception", rank=0, summary="KeyError: 'x'", downtime_s=0.1)
@@ -57,8 +58,28 @@ def test_judging(result, run):
 def test_the_plan_and_when_a_run_has_shown_enough():
     turns = [(fault.kind, fault.rank) for fault in drill.plan([], 2)]
     assert turns == [("raise", 1), ("kill", 0), ("hang", 1), ("freeze", 0)]
-    assert drill.has_trained_on(1, 8, 60) and not drill.has_trained_on(0.5, 99, 60)
-    assert drill.has_trained_on(90, 0, 60) and not drill.has_trained_on(61, 7, 60)
+
+    def enough(trail, up_s):
+        return drill.has_shown_enough(trail, up_s, Fault("kill", 1, 2.0), 2, hang_timeout_s=60)
+
+    assert enough({}, 90) and not enough({}, 89)
+    assert enough(trail(8, 8), 1) and not enough(trail(8, 8), 0.5)
+    assert not enough(trail(8, 7), 999) and not enough(trail(7, 8), 999)
+
+
+def trail(*reached):
+    """Rank 1 was struck after step 7, and the ranks have come so far since."""
+    return {(0, 1): [Note("0", 7)]} | {(1, r): [Note("0", step)] for r, step in enumerate(reached)}
+
+
+@pytest.mark.parametrize("outcome", ["running", "succeeded"])
+def test_a_job_whose_steps_are_known_has_to_get_beyond_its_fault(outcome):
+    def judge(*reached):
+        run = Run(story(KILLED, outcome=outcome), trail=trail(*reached))
+        return drill.judge(Fault("kill", 1, step=7), run, ranks=2)
+
+    assert judge(8, 8).result == "recovered" and not caveat([judge(8, 8)])
+    assert judge(8, 7).failed and "not get beyond step 7" in explanation(judge(8, 7))
 
 
 @pytest.mark.parametrize(
@@ -68,6 +89,9 @@ def test_the_plan_and_when_a_run_has_shown_enough():
         ("--max-restarts 0", "no recovery"),
         ("--inject kill:every=1", "not every="),
         ("--inject hang:after=1", "another rank"),
+        ("--inject kill", "say when"),
+        ("--compare --inject kill:step=0", "1 or more"),
+        ("--compare --inject kill:rank=0", "no script"),
         ("", "no script"),
     ],
 )
@@ -79,7 +103,7 @@ def test_refusals(capfd, flags, words):
 
 def start(jobs, flags, *parts):
     command = (sys.executable, "-m", "regroup", "drill", *flags.split(), jobs.script(*parts))
-    return jobs.start(*command, "--inject", "mine", env={"PET_REPORT": None})
+    return jobs.start(*command, "--compare", "--inject", "mine", env={"PET_REPORT": None})
 
 
 def rows(job):
@@ -94,13 +118,49 @@ def test_a_script_that_never_ends_recovers_from_each_fault(jobs):
         jobs,
         f"--nproc-per-node 2 --hang-timeout 2 {faults}",
         GLOO,
-        "assert sys.argv[1:] == ['--inject', 'mine']\n",
-        "while True:\n    dist.barrier()\n    time.sleep(0.01)",
+        "assert sys.argv[1:] == ['--compare', '--inject', 'mine']\n",
+        "import regroup\nfor _ in regroup.State().steps(10**9):\n    dist.barrier()",
     ).ends(0)
     verdicts = ["exception, rank 1", "signal, rank 0", "hang, rank 1", "hang, rank 0"]
     assert [row[1] for row in rows(job)] == verdicts
     assert {(*row[2:4], *row[5:]) for row in rows(job)} == {("yes", "warm", "0", "recovered")}
     assert "[4/4] up again" in job.err and list(job.temp.iterdir()) == []
+    assert "Not shown" not in job.err
+
+
+def test_collectives_in_the_set_up_are_not_taken_for_training(jobs):
+    script = """
+    for _ in range(20):
+        dist.barrier()
+        time.sleep(0.05)
+    time.sleep(3)  # The model is loaded.
+    assert not ATTEMPT, "resume is broken"
+    forever()
+    """
+    job = start(jobs, "--nproc-per-node 2 --inject kill:after=0.1", GLOO, script).ends(1)
+    assert rows(job)[0][-1] == "FAILED" and "resume is broken" in job.err
+
+
+def test_with_no_steps_it_says_what_was_not_shown(jobs):
+    job = start(jobs, "--inject kill:after=0", GLOO, "ATTEMPT or forever()").ends(0)
+    assert rows(job)[0][-1] == "recovered"
+    assert "came up again and ran to its end" in job.err and "Not shown: that it trains" in job.err
+
+
+def test_a_state_that_comes_after_a_long_set_up_is_struck_after_a_step(jobs):
+    script = """
+    import regroup
+    if not (FACTS / "slow").exists():  # As long as it takes for the first fault to come.
+        mark("slow")
+        forever()
+    first = None
+    for step in regroup.State().steps(10**9):
+        first = step if first is None else first
+        assert not first, "it cannot resume"
+    """
+    job = start(jobs, "--inject kill:after=1 --inject raise:after=1", GLOO, script).ends(1)
+    assert "once more" in job.err and "[2/2] raise on rank 0, after step 1" in job.err
+    assert [row[-1] for row in rows(job)] == ["FAILED", "FAILED"] and "cannot resume" in job.err
 
 
 def test_a_script_that_cannot_resume_fails_the_drill(jobs):

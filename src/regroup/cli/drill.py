@@ -1,28 +1,38 @@
 """`regroup drill`."""
 
 import argparse
+import functools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from regroup.cli import describe, flags, machine
-from regroup.cli.rehearsal import Interrupted, Stage, say
+from regroup.cli.comparing import Unusable, compare
+from regroup.cli.rehearsal import Interrupted, Stage, run_name, say
 from regroup.core import drill
 from regroup.core.drill import Finding
+from regroup.core.faults import Fault
 from regroup.core.spec import JobSpec, Refusal
-from regroup.report.drill import explanation, findings_table, name_fault
+from regroup.core.text import plain
+from regroup.core.trail import Orders
+from regroup.report.drill import caveat, explanation, findings_table
 
 _HELP = f"""\
-usage: regroup drill [FLAGS] SCRIPT [ARGUMENTS...]
+usage: regroup drill [--compare] [FLAGS] SCRIPT [ARGUMENTS...]
 
 Run your job once for each kind of fault (raise, kill, hang, freeze), stop it when it has recovered
 and trained on, and print a table. The status is 1 if any recovery failed or could not be tried.
 
 It takes the flags of `regroup run`, for one node. These differ:
+  --compare               for a script with regroup.State: also run it with no fault, and say
+                          whether the resumed runs reach the same state, or which part differs first
   --inject SPEC           one run for each, in place of the four, like kill:rank=0,after=30
-                          (default: {drill.AFTER_S:g} s into training)
+                          or kill:step=100 (default: {drill.AFTER_S:g} s into training)
   --hang-timeout SECONDS  default {drill.HANG_TIMEOUT_S:g}
   --max-restarts N        default {drill.MAX_RESTARTS}
   --log-dir DIR           keep each run's output and report there (default: only on failure)"""
@@ -32,35 +42,66 @@ def main(arguments: Sequence[str]) -> int:
     if arguments and arguments[0] in ("-h", "--help"):
         print(_HELP)
         return 0
+    arguments, comparing = _take_compare(list(arguments))
     found, command = flags.parse(arguments, os.environ)
     found.hang_timeout = found.hang_timeout or drill.HANG_TIMEOUT_S
     if found.max_restarts is None:
         found.max_restarts = drill.MAX_RESTARTS
-    spec, notices = describe.describe(found, command, os.environ)
+    spec, notices = _describe(found, command, comparing)
     _check(spec)
     if spec.report:
         notices.append("--report has no effect: each run has its own, which --log-dir keeps")
     chosen = spec.logs.directory if spec.logs.directory != os.devnull else None
-    stage = Stage(spec, _words(found))
     folder, keep = _new_folder(chosen), bool(chosen)
     try:
+        stage = Stage(spec, _words(found), folder)
         say(*notices)
-        findings = _run_all(stage, spec, folder)
+        findings, lines = compare(stage, spec) if comparing else (_run_all(stage, spec), [])
         failed = any(finding.failed for finding in findings)
         keep |= failed
+    except Unusable as why:
+        keep = True
+        say(str(why))
+        return 1
     except Interrupted as stop:
         say("the drill was interrupted")
         return 128 + stop.signum
     finally:
         if not keep:
             shutil.rmtree(folder, ignore_errors=True)
-    print(findings_table(findings), flush=True)
+    print(findings_table(findings), *map(plain, lines), sep="\n", flush=True)
     for number, finding in enumerate(findings, 1):
         if text := explanation(finding):
-            say(text + f" Output: {_stem(folder, number, finding.fault.kind)}.log" * finding.failed)
+            say(text + f" Output: {stage.log(run_name(number, finding.fault))}" * finding.failed)
+    if text := caveat(findings):
+        say(text)
     if keep:
         say(f"each run's output and report are in {folder}")
     return int(failed)
+
+
+def _take_compare(words: list[str]) -> tuple[list[str], bool]:
+    """The script may have a `--compare` of its own. Ours has no script before it."""
+    for at in (at for at, word in enumerate(words) if word == "--compare"):
+        if flags.parse([*words[:at], "script"], {})[1] == ["script"]:
+            return _take_compare(words[:at] + words[at + 1 :])[0], True
+    return words, False
+
+
+def _describe(
+    found: argparse.Namespace, command: list[str], comparing: bool
+) -> tuple[JobSpec, list[str]]:
+    """With --compare a fault needs no moment, which `regroup run` would refuse."""
+    texts = found.inject or []
+    unplaced = [comparing and not re.search("(after|every|step)=", text) for text in texts]
+    found.inject = [
+        f"{text.rstrip(':')}{',' if '=' in text else ':'}step=1" if lacks else text
+        for text, lacks in zip(texts, unplaced, strict=True)
+    ]
+    spec, notices = describe.describe(found, command, os.environ)
+    pairs = zip(spec.faults, unplaced, strict=True)
+    faults = tuple(replace(fault, step=None) if lacks else fault for fault, lacks in pairs)
+    return replace(spec, faults=faults), notices
 
 
 def _check(spec: JobSpec) -> None:
@@ -71,7 +112,9 @@ def _check(spec: JobSpec) -> None:
     if not spec.max_restarts:
         raise Refusal("--max-restarts 0 allows no recovery to drill; give more, or leave it out")
     if any(fault.every_s for fault in spec.faults):
-        raise Refusal("--inject: a drill has one fault in each run; give after=, not every=")
+        raise Refusal(
+            "--inject: a drill has one fault in each run; give after= or step=, not every="
+        )
     if spec.nproc == 1 and spec.faults and all(map(drill.needs_peers, spec.faults)):
         raise Refusal("a hang shows only when another rank waits; give --nproc-per-node 2 or more")
     machine.check_command(spec)
@@ -100,19 +143,26 @@ def _new_folder(parent: str | None) -> Path:
         ) from None
 
 
-def _stem(folder: Path, number: int, kind: str) -> Path:
-    return folder / f"{number}-{kind}"
-
-
-def _run_all(stage: Stage, spec: JobSpec, folder: Path) -> list[Finding]:
+def _run_all(stage: Stage, spec: JobSpec) -> list[Finding]:
     faults = drill.plan(spec.faults, spec.nproc)
+    hang_timeout_s = spec.hang_timeout_s or drill.HANG_TIMEOUT_S
+
+    def try_out(fault: Fault, number: int) -> Finding:
+        enough = functools.partial(
+            drill.has_shown_enough, fault=fault, ranks=spec.nproc, hang_timeout_s=hang_timeout_s
+        )
+        run = stage.strike(fault, number, len(faults), Orders(), enough)
+        return drill.judge(fault, run, spec.nproc)
+
     findings: list[Finding] = []
+    missed_s = None
     for number, fault in enumerate(faults, 1):
-        if finding := drill.passed_over(fault, spec.nproc, findings):
-            findings.append(finding)
-        else:
-            turn = f"[{number}/{len(faults)}]"
-            say(f"{turn} {name_fault(fault)}, {fault.after_s:g} s into training")
-            run = stage.run(fault, _stem(folder, number, fault.kind), turn)
-            findings.append(drill.judge(fault, run))
+        if any(earlier.run and earlier.run.trail for earlier in findings):
+            fault = drill.after_a_step(fault, missed_s)
+        finding = drill.passed_over(fault, spec.nproc, findings) or try_out(fault, number)
+        if drill.missed_the_steps(finding, given=bool(spec.faults)):
+            say("the script has a State, and the fault did not come between its steps; once more")
+            missed_s = fault.after_s
+            finding = try_out(drill.after_a_step(fault, missed_s), number)
+        findings.append(finding)
     return findings

@@ -1,27 +1,30 @@
 """One run of a drill: start the job, follow it, stop it, and see what it leaves."""
 
 import contextlib
+import functools
 import os
 import select
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
 
 from regroup.cli import jobs
-from regroup.core import drill
-from regroup.core.faults import Fault
+from regroup.cli.scratch import Scratch, scratch
+from regroup.core import drill, trail
+from regroup.core.faults import Fault, spell_fault
 from regroup.core.spec import JobSpec
 from regroup.core.status import Query
 from regroup.core.story import Story
+from regroup.core.trail import Orders, Trail
 from regroup.process import channel, linux, tree
 from regroup.process.signals import SignalPipe
 from regroup.report import console
-from regroup.report.drill import name_verdict
+from regroup.report.drill import name_fault, name_moment, name_verdict
 from regroup.report.reading import Unreadable, read_report
 from regroup.report.words import duration
 
@@ -29,6 +32,10 @@ _RUN = (sys.executable, "-m", "regroup", "run")
 _POLL_S = 0.05
 _ASK_EVERY_S = 0.5
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+# Whether a run has shown enough, by its trail and the seconds since its restart or its first step.
+Enough = Callable[[Trail, float], bool]
+Launcher = subprocess.Popen[bytes]
 
 
 class Interrupted(Exception):
@@ -41,81 +48,129 @@ def say(*lines: str) -> None:
         console.write(2, console.render(lines))
 
 
+def run_name(number: int, fault: Fault) -> str:
+    return f"{number}-{fault.kind}"
+
+
 class Stage:
     """This process is a subreaper, so whatever outlives a launcher becomes its child."""
 
-    def __init__(self, spec: JobSpec, flags: Sequence[str]) -> None:
+    def __init__(self, spec: JobSpec, flags: Sequence[str], folder: Path) -> None:
+        self._folder = folder
         self._spec = spec
         self._flags = flags
-        self._hang_timeout_s = spec.hang_timeout_s or drill.HANG_TIMEOUT_S
-        self._patience_s = drill.patience_s(self._hang_timeout_s)
+        self.patience_s = drill.patience_s(spec.hang_timeout_s or drill.HANG_TIMEOUT_S)
         ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else set()
         self._signals = SignalPipe(set(_STOPS) - ignored)
         self._inherited = set(tree.descendants())  # As from a shell's `exec ... > >(tee log)`.
         linux.become_subreaper()
 
-    def run(self, fault: Fault, stem: Path, turn: str) -> drill.Run:
-        report, log, parent = stem.with_suffix(".json"), stem.with_suffix(".log"), os.getpid()
-        own = f"--inject={fault.kind}:rank={fault.rank},after={fault.after_s}", f"--report={report}"
-        with log.open("ab") as output:
+    def log(self, name: str) -> Path:
+        return self._folder / f"{name}.log"
+
+    def strike(
+        self, fault: Fault, number: int, of: int, orders: Orders, enough: Enough
+    ) -> drill.Run:
+        turn = f"[{number}/{of}]"
+        say(f"{turn} {name_fault(fault)}, {name_moment(fault)}")
+        follow = functools.partial(self._follow, fault=fault, turn=turn, enough=enough)
+        return self._run(run_name(number, fault), [fault], orders, follow)
+
+    def unbroken(self, name: str, enough: Enough) -> drill.Run:
+        follow = functools.partial(self._follow_unbroken, enough=enough)
+        return self._run(name, [], Orders(compare=True), follow)
+
+    def _run(
+        self,
+        name: str,
+        faults: Sequence[Fault],
+        orders: Orders,
+        follow: Callable[[Launcher, Path, Scratch], drill.Run],
+    ) -> drill.Run:
+        report, parent = self._folder / f"{name}.json", os.getpid()
+        report.unlink(missing_ok=True)  # Of a run that is being done again.
+        own = [*(f"--inject={spell_fault(fault)}" for fault in faults), f"--report={report}"]
+        variables = {key: value for key, value in os.environ.items() if key != "PET_INJECT"}
+        with self.log(name).open("ab") as output, scratch(self._folder / name, orders) as notes:
             launcher = subprocess.Popen(
                 [*_RUN, *self._flags, *own, "--", *self._spec.command],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
+                env={**variables, trail.FOLDER_VARIABLE: str(notes.folder)},
                 start_new_session=True,
                 preexec_fn=lambda: linux.die_with_parent(parent),
             )
             try:
-                story = self._follow(launcher, fault, report, turn)
+                run = follow(launcher, report, notes)
             finally:
                 try:
                     stopped = self._stop(launcher)
                 finally:
                     left = self._sweep(launcher)
-            return drill.Run(story, left, stopped)
+            return run._replace(left=left, stopped=stopped)
 
     def _follow(
         self,
-        launcher: "subprocess.Popen[bytes]",
-        fault: Fault,
+        launcher: Launcher,
         report: Path,
+        notes: Scratch,
+        fault: Fault,
         turn: str,
-    ) -> Story:
-        """The story so far, once the job has ended, has shown enough, or has taken too long."""
-        story = Story(run_id="")
-        deadline = time.monotonic() + (fault.after_s or 0) + self._patience_s
+        enough: Enough,
+    ) -> drill.Run:
+        """Until the job has ended, has shown enough, or has taken too long."""
+        run = drill.Run(Story(run_id=""))
+        deadline = time.monotonic() + (fault.after_s or 0) + self.patience_s
         up_at = asked_at = 0.0
-        counts: list[int] = []
+        noted = 0
         while True:
             self._pause()
             ended, now = launcher.poll() is not None, time.monotonic()
-            before, story = story, _read(report) or story
+            before, story = run.story, _read(report) or run.story
             if story.incidents and not before.incidents:
                 say(f"{turn} verdict: {name_verdict(story.incidents[0])}")
-                deadline = now + self._spec.grace_s + self._patience_s
+                deadline = now + self._spec.grace_s + self.patience_s
             if drill.is_up_again(story) and not up_at:
                 up_at, downtime = now, duration(story.incidents[0].downtime_s)
-                say(f"{turn} up again after {downtime}; watching it train")
-            if ended or drill.has_gone_wrong(story):
-                return story
-            if not up_at and now > deadline:
-                return story
-            gained = counts[-1] - counts[0] if counts else 0
-            if up_at and drill.has_trained_on(now - up_at, gained, self._hang_timeout_s):
-                return story
-            if up_at and now >= asked_at + _ASK_EVERY_S:
+                say(f"{turn} up again after {downtime}; watching it")
+                deadline = now + self.patience_s
+            run = run._replace(story=story, trail=notes.read(), watched_s=up_at and now - up_at)
+            if trail.length(run.trail) > noted and (up_at or (fault.step and not story.injections)):
+                noted, deadline = trail.length(run.trail), max(deadline, now + self.patience_s)
+            if ended or drill.has_gone_wrong(story) or now > deadline:
+                return run
+            if up_at and enough(run.trail, run.watched_s):
+                return run
+            if up_at and not run.trail and now >= asked_at + _ASK_EVERY_S:
                 asked_at = now
-                counts += _collectives(launcher.pid)
+                run = run._replace(collectives=_collectives(launcher.pid) or run.collectives)
 
-    def _stop(self, launcher: "subprocess.Popen[bytes]") -> bool:
+    def _follow_unbroken(
+        self, launcher: Launcher, report: Path, notes: Scratch, enough: Enough
+    ) -> drill.Run:
+        story, noted, stepped_at = Story(run_id=""), 0, 0.0
+        deadline = time.monotonic() + self.patience_s
+        while True:
+            self._pause()
+            ended, now = launcher.poll() is not None, time.monotonic()
+            story, seen = _read(report) or story, notes.read()
+            if trail.length(seen) > noted:
+                noted, deadline = trail.length(seen), now + self.patience_s
+            if not stepped_at and trail.steps_of(seen, 0, 0):
+                stepped_at = now
+            done = stepped_at and enough(seen, now - stepped_at)
+            if done or ended or story.incidents or now > deadline:
+                return drill.Run(story, trail=seen)
+
+    def _stop(self, launcher: Launcher) -> bool:
         launcher.send_signal(next(iter(self._spec.stop_signals), signal.SIGTERM))
-        deadline = time.monotonic() + self._spec.grace_s + self._patience_s
+        deadline = time.monotonic() + self._spec.grace_s + self.patience_s
         while launcher.poll() is None and time.monotonic() < deadline:
             self._pause()
         return launcher.poll() is not None
 
-    def _sweep(self, launcher: "subprocess.Popen[bytes]") -> tuple[str, ...]:
+    def _sweep(self, launcher: Launcher) -> tuple[str, ...]:
         launcher.kill()
         launcher.wait()
         left = tree.describe(self._strays())
@@ -143,8 +198,8 @@ def _read(report: Path) -> Story | None:
         return None
 
 
-def _collectives(pid: int) -> list[int]:
+def _collectives(pid: int) -> int | None:
     """How many the slowest rank has finished, if the job says."""
     address = channel.jobs_of_this_user().get(pid)
     job = jobs.ask(address, Query(ranks=True)) if address else None
-    return [min(rank.collectives for rank in job.ranks)] if job and job.ranks else []
+    return min(rank.collectives for rank in job.ranks) if job and job.ranks else None

@@ -1,15 +1,16 @@
 """`regroup drill`: which faults to try, when a run has shown enough, and what it has shown."""
 
-import math
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from regroup.core.faults import Fault, FaultKind
 from regroup.core.incident import Incident, Kind
-from regroup.core.judging import PROGRESS_COLLECTIVES, PROGRESS_S
+from regroup.core.judging import PROGRESS_S
 from regroup.core.story import Story
+from regroup.core.trail import Trail, is_beyond, steps_of
 
 AFTER_S = 2.0
 HANG_TIMEOUT_S = 10.0
@@ -38,6 +39,12 @@ Result = Literal[
     "wrong-verdict",
     "not-stopped",
     "leftovers",
+    "no-step",  # The steps of a State were awaited, and the fault's never came.
+    "not-beyond",
+    # With --compare.
+    "differs",
+    "unrepeatable",
+    "nothing-compared",
 ]
 
 
@@ -47,6 +54,9 @@ class Run(NamedTuple):
     story: Story  # Until the job ended or was told to stop.
     left: tuple[str, ...] = ()
     stopped: bool = True  # False if the launcher had to be killed.
+    trail: Trail = MappingProxyType({})  # Empty if no State showed.
+    watched_s: float = 0.0  # Since it was up again.
+    collectives: int | None = None  # The slowest rank's since the restart, when last asked.
 
     @property
     def fired(self) -> bool:
@@ -60,6 +70,7 @@ class Finding(NamedTuple):
     right: bool | None = None
     left: tuple[str, ...] | None = None
     relapse: Incident | None = None
+    run: Run | None = None
 
     @property
     def failed(self) -> bool:
@@ -81,7 +92,7 @@ def needs_peers(fault: Fault) -> bool:
 
 def passed_over(fault: Fault, ranks: int, earlier: Sequence[Finding]) -> Finding | None:
     """If a run with this fault could show nothing."""
-    if any(finding.result in ("own-failure", "not-started") for finding in earlier):
+    if any(finding.result in ("own-failure", "not-started", "unrepeatable") for finding in earlier):
         return Finding(fault, "not-run")
     return Finding(fault, "needs-peers") if ranks == 1 and needs_peers(fault) else None
 
@@ -99,16 +110,47 @@ def has_gone_wrong(story: Story) -> bool:
     return len(story.incidents) > 1 or not all(one.delivered for one in story.injections)
 
 
-def has_trained_on(up_s: float, collectives: int, hang_timeout_s: float) -> bool:
-    """With no collectives to show for it, a job has to outlast the time in which a hang shows."""
-    enough_s = TRAIN_ON_S if collectives >= PROGRESS_COLLECTIVES else math.inf
-    return up_s >= min(enough_s, max(PROGRESS_S, 1.5 * hang_timeout_s))
+def has_shown_enough(
+    trail: Trail, up_s: float, fault: Fault, ranks: int, hang_timeout_s: float
+) -> bool:
+    """Collectives are no sign of training, since setting up has them too. So a job whose steps
+    are not known has to outlast the time in which a hang shows.
+    """
+    if not trail:
+        return up_s >= max(PROGRESS_S, 1.5 * hang_timeout_s)
+    if _came_before_steps(fault, trail):
+        return True  # The run will be done again.
+    return up_s >= TRAIN_ON_S and is_beyond(trail, fault.rank or 0, ranks)
 
 
-def judge(fault: Fault, run: Run) -> Finding:
+def missed_the_steps(finding: Finding, given: bool) -> bool:
+    """Whether a fault by the clock fell outside a State's steps, and should come after one."""
+    fault, run = finding.fault, finding.run
+    if run is None or not run.trail or fault.after_s is None or (fault.step or 1) > 1:
+        return False
+    if finding.result in ("ended-early", "no-step"):
+        return not given and run.story.outcome == "succeeded"
+    if finding.result == "not-beyond" and run.story.outcome == "succeeded":
+        return True
+    return finding.result in ("recovered", "not-beyond") and _came_before_steps(fault, run.trail)
+
+
+def after_a_step(fault: Fault, missed_s: float | None) -> Fault:
+    """For a script that is known to have steps. A fault at `missed_s` has missed them."""
+    if (fault.step or 1) > 1:
+        return fault
+    return replace(fault, step=1, after_s=None if fault.after_s == missed_s else fault.after_s)
+
+
+def _came_before_steps(fault: Fault, trail: Trail) -> bool:
+    return fault.step is None and not steps_of(trail, 0, fault.rank or 0)
+
+
+def judge(fault: Fault, run: Run, ranks: int = 0) -> Finding:
+    """With `ranks`, so many have to get beyond the step at which the job was struck."""
     story = run.story
     if not story.incidents:
-        return Finding(fault, _without_verdict(run), left=run.left)
+        return Finding(fault, _without_verdict(fault, run), left=run.left, run=run)
     first, *later = story.incidents
     if not first.injected and (not run.fired or any(other.injected for other in later)):
         return Finding(fault, "own-failure", first, left=run.left)
@@ -120,14 +162,17 @@ def judge(fault: Fault, run: Run) -> Finding:
         ("wrong-verdict", not right),
         ("not-stopped", not run.stopped),
         ("leftovers", run.left),
+        ("not-beyond", ranks and run.trail and not is_beyond(run.trail, fault.rank or 0, ranks)),
     ]
     result: Result = next((name for name, found in problems if found), "recovered")
-    return Finding(fault, result, first, right, run.left, later[0] if later else None)
+    return Finding(fault, result, first, right, run.left, later[0] if later else None, run)
 
 
-def _without_verdict(run: Run) -> Result:
+def _without_verdict(fault: Fault, run: Run) -> Result:
     if not run.story.attempts:
         return "not-started"
     if run.fired:
         return "unnoticed"
+    if fault.step is not None and not run.story.injections:
+        return "no-step"
     return "ended-early" if run.story.outcome == "succeeded" else "not-injected"

@@ -7,15 +7,27 @@ from msgspec.structs import replace
 
 from regroup.core import messages as m
 from regroup.core import node_state as n
-from regroup.core.faults import arm, fire
+from regroup.core.faults import Mark, Plan, arm, fire, target
 from regroup.core.node_state import Node, Step
+from regroup.core.spec import Place
 from regroup.core.story import Injection
 
 CAUGHT_S = 5.0
 
 
 def deadline(node: Node) -> float:
-    return min(node.arm_at, node.caught_at, *(plan.due for plan in node.plans if node.armed))
+    return min(node.arm_at, node.caught_at, *(_due(node, plan) for plan in node.plans))
+
+
+def marks(node: Node, place: Place) -> tuple[Mark, ...]:
+    """The steps that this attempt's ranks have to tell of."""
+    seed, found = _seed(node, place), []
+    for plan in node.plans:
+        fault = plan.fault
+        if fault.step is not None and (fault.every_s or not plan.fired):
+            rank = target(fault, place.world_size, seed) if fault.by_step_alone else None
+            found.append(Mark(fault.step, rank))
+    return tuple(found)
 
 
 def notice_caught(node: Node, now: float) -> Step:
@@ -27,8 +39,11 @@ def notice_caught(node: Node, now: float) -> Step:
 
 def unfired(node: Node) -> list[str]:
     """For when the job has ended."""
-    kinds = (plan.fault.kind for plan in node.plans if not plan.fired)
-    return [f"--inject {kind} did not fire: the job ended first" for kind in kinds]
+    return [
+        f"--inject {fault.kind} did not fire: the job ended first"
+        + f"; step={fault.step} counts the steps of a regroup.State" * (fault.step is not None)
+        for fault in (plan.fault for plan in node.plans if not plan.fired)
+    ]
 
 
 def inject(node: Node, now: float) -> Step:
@@ -37,14 +52,13 @@ def inject(node: Node, now: float) -> Step:
     if not node.armed:
         overdue = now >= node.arm_at
         node = replace(node, arm_at=math.inf) if overdue else node
-        if not (all(rank.joined for rank in node.ranks) or (overdue and not node.uses_groups)):
-            return node, []
-        plans = tuple(arm(plan, now) for plan in node.plans)
-        node = replace(node, armed=True, arm_at=math.inf, plans=plans)
+        if all(rank.joined for rank in node.ranks) or (overdue and not node.uses_groups):
+            plans = tuple(arm(plan, now) for plan in node.plans)
+            node = replace(node, armed=True, arm_at=math.inf, plans=plans)
     actions: list[n.Action] = []
-    seed = f"{node.spec.cluster.job_id or node.spec.run_id}/{node.attempt}"  # Alike on all nodes.
+    seed = _seed(node, node.place)
     for index, plan in enumerate(node.plans):
-        if now < plan.due:
+        if now < _due(node, plan):
             continue
         plan, number = fire(plan, now, node.place.world_size, seed)
         node = replace(node, plans=(*node.plans[:index], plan, *node.plans[index + 1 :]))
@@ -69,3 +83,16 @@ def inject(node: Node, now: float) -> Step:
         else:
             actions.append(n.TellProbes(rank.worker, m.Hang()))
     return node, actions
+
+
+def _due(node: Node, plan: Plan) -> float:
+    # Each rank tells of a step after its snapshot, so once all have, that snapshot is whole.
+    if any(rank.step < (plan.fault.step or 0) for rank in node.ranks):
+        return math.inf
+    if plan.fault.by_step_alone:
+        return math.inf if plan.fired else 0.0
+    return plan.due if node.armed else math.inf
+
+
+def _seed(node: Node, place: Place) -> str:
+    return f"{node.spec.cluster.job_id or node.spec.run_id}/{place.attempt}"  # Alike on all nodes.

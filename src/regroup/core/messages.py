@@ -264,6 +264,12 @@ class AboutState(Record, frozen=True):
     message: ledger.Open | ledger.Vote | ledger.Close
 
 
+class Stepped(Record, frozen=True):
+    """The rank has finished a step that `--inject` waits for."""
+
+    step: int
+
+
 class Share(Record, frozen=True):
     """One rank's, of the snapshot to restore."""
 
@@ -332,6 +338,7 @@ FromProbe = (
     | Parked
     | Unwinding
     | AboutState
+    | Stepped
     | WentCold
     | Imported
     | CannotStay

@@ -119,7 +119,7 @@ def _start(node: Node, place: Place, now: float) -> Step:
     node = replace(
         node,
         phase=Phase.RUNNING,
-        place=place,
+        place=replace(place, marks=injection.marks(node, place)),
         ranks=tuple(ranks),
         standbys=left,
         returned=False,
@@ -189,6 +189,8 @@ def _from_worker(node: Node, event: n.FromWorker, now: float) -> Step:
             node, rank = replace(node, uses_groups=True), replace(rank, joining=True)
         case m.Joined():
             rank = replace(rank, joined=True)
+        case m.Stepped():
+            rank = replace(rank, step=max(rank.step, message.step))
         case m.Testified():
             newer = replace(evidence, testimony=message.testimony)
             # An answer that the probe took earlier can arrive after the script's last words.

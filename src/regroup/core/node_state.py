@@ -39,6 +39,7 @@ class Rank(Record, frozen=True):
     stall: m.Stall | None = None
     stall_since: float = 0.0
     pace: Pace | None = None
+    step: int = 0  # The highest that it has told of, for `--inject`.
     lessons: tuple[Lesson, ...] = ()
     devices: m.OnDevices | None = None
     inside: m.Entered | None = None  # Its restartable function's call.

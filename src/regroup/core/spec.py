@@ -5,7 +5,7 @@ import signal
 from collections.abc import Mapping
 from typing import Literal
 
-from regroup.core.faults import Fault
+from regroup.core.faults import MARKS_VARIABLE, Fault, Mark, spell_marks
 from regroup.core.record import Record
 
 Mode = Literal["script", "module", "run-path", "program"]
@@ -74,6 +74,7 @@ class Place(Record, frozen=True):
     nodes: int = 1
     store_address: str = ""
     store_port: int = 0
+    marks: tuple[Mark, ...] = ()  # The steps at which this node's `--inject` has yet to strike.
 
 
 class JobSpec(Record, frozen=True):
@@ -145,4 +146,6 @@ def rank_environment(spec: JobSpec, run_id: str, place: Place, local_rank: int) 
     }
     if spec.visible_devices is not None:
         variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": spec.visible_devices[local_rank]}
+    if any(fault.step for fault in spec.faults):  # Even if empty: a process may have the last ones.
+        variables[MARKS_VARIABLE] = spell_marks(place.marks)
     return {name: str(value) for name, value in variables.items()}

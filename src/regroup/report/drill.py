@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from regroup.core.drill import Finding, Result
+from regroup.core.drill import Finding, Result, Run
 from regroup.core.faults import Fault
 from regroup.core.incident import Incident
-from regroup.core.text import one_line
+from regroup.core.text import counted, one_line
+from regroup.core.trail import steps_of
 from regroup.report.status import table
 from regroup.report.verdict import headline
 from regroup.report.words import duration
@@ -40,11 +41,23 @@ _RESULTS: dict[Result, tuple[str, str]] = {
     "wrong-verdict": ("FAILED", "the job recovered, but the verdict was wrong: {first}"),
     "not-stopped": ("FAILED", "the job recovered, but did not stop when told to, and was killed"),
     "leftovers": ("FAILED", "the job left processes behind, now killed: {left}"),
+    "no-step": ("NOT DRILLED", "the fault was due {moment}, but {steps}"),
+    "not-beyond": ("FAILED", "the job came up again, but {short}"),
+    # The lines of --compare explain these.
+    "differs": ("DIFFERS", ""),
+    "unrepeatable": ("NOT COMPARED", ""),
+    "nothing-compared": ("NOT COMPARED", ""),
 }
 
 
 def name_fault(fault: Fault) -> str:
     return f"{fault.kind} on rank {fault.rank}"
+
+
+def name_moment(fault: Fault) -> str:
+    if fault.after_s is None:
+        return f"after step {fault.step}"
+    return f"{fault.after_s:g} s into training" + f" and after step {fault.step}" * bool(fault.step)
 
 
 def name_verdict(incident: Incident) -> str:
@@ -78,8 +91,45 @@ def explanation(finding: Finding) -> str:
         left=one_line(", ".join(finding.left or ())),
         kind=finding.fault.kind,
         after=finding.fault.after_s or 0,
+        moment=name_moment(finding.fault),
+        steps=_steps_done(finding.run) if finding.run else "",
+        short=_fell_short(finding.fault, finding.run) if finding.run else "",
     )
     return text and f"{name_fault(finding.fault)}: {text}."
+
+
+def caveat(findings: Sequence[Finding]) -> str:
+    """What "recovered" means for a script whose steps are not known."""
+    runs = [f.run for f in findings if f.result == "recovered" and f.run and not f.run.trail]
+    if not runs:
+        return ""
+    run = min(runs, key=lambda run: run.watched_s)
+    lasted = f"ran for {duration(run.watched_s)}"
+    lasted = "ran to its end" if run.story.outcome == "succeeded" else lasted
+    count = run.collectives
+    collectives = f", with at least {counted(count, 'collective')} on each rank" if count else ""
+    return (
+        f"shown: the job came up again and {lasted}{collectives}. Not shown: that it trains, or"
+        " resumes where it was, since no step was seen. With regroup.State a drill sees steps."
+    )
+
+
+def _steps_done(run: Run) -> str:
+    if not run.trail:
+        return "no loop of a regroup.State began"
+    notes = [note for notes in run.trail.values() for note in notes]
+    last = max(note.step for note in notes)
+    if all(note.restored for note in notes):
+        return "the job did no step" + f"; it resumed from a checkpoint of step {last}" * bool(last)
+    return f"the job {'ended' if run.story.outcome == 'succeeded' else 'stood'} at step {last}"
+
+
+def _fell_short(fault: Fault, run: Run) -> str:
+    steps = steps_of(run.trail, 0, fault.rank or 0)
+    text = f"did not get beyond step {steps[-1].step if steps else 0}, at which it was struck"
+    if run.story.outcome == "succeeded":
+        return f"{text}, and ended with status 0; if that is its last step, give an earlier step="
+    return text
 
 
 def _cause(incident: Incident | None) -> str:
