@@ -1,5 +1,6 @@
 """What can be kept, and checkpoints that cannot be trusted. One process, with no launcher."""
 
+import copy
 import json
 import os
 import pickle
@@ -130,16 +131,15 @@ def test_batches_go_on_at_the_same_sample_across_epochs(order):
         sampler = None if order == "plain" else RandomSampler(range(7), generator=generator)
         return regroup.Batches(DataLoader(range(7), 2, sampler=sampler))
 
-    unbroken = batches(0)
-    expected = [next(unbroken).tolist() for _ in range(12)]
-    assert sorted(x for batch in expected[4:8] for x in batch) == list(range(7))
+    plain = batches(0)._loader
+    expected = [batch.tolist() for _ in range(3) for batch in plain], torch.rand(1)
     for cut in range(10):
-        first, second = batches(0), batches(1)
+        first = batches(0)
         taken = [next(first).tolist() for _ in range(cut)]
-        second.load_state_dict(first.state_dict())
-        generator = torch.get_rng_state()
-        assert taken + [next(second).tolist() for _ in range(12 - cut)] == expected
-        assert torch.equal(generator, torch.get_rng_state())
+        state, generator = copy.deepcopy(first.state_dict()), torch.get_rng_state()
+        second = batches(1)
+        second.load_state_dict(state), torch.set_rng_state(generator)
+        assert (taken + [next(second).tolist() for _ in range(12 - cut)], torch.rand(1)) == expected
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_batches_go_on_at_the_same_sample_across_epochs(order):
         (3, "thing cannot be kept"),
         (DataLoader([1]), "regroup.Batches"),
         ({"a": [print]}, r"thing\.a\.0 cannot be kept"),
-        ({"a": torch.ones(2).to_sparse()}, r"thing\.a cannot be kept"),
+        ({"a": torch.ones(2, device="meta")}, r"thing\.a cannot be kept"),
     ],
 )
 def test_a_part_that_cannot_be_kept_is_refused_by_name(part, words):
@@ -177,8 +177,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, capsys, name
 def test_with_no_whole_checkpoint_or_a_newer_format_it_stops(tmp_path):
     run(tmp_path, 1)
     index = tmp_path / "step-00000001/regroup.json"
-    index.write_text('{"format": 2}')
-    with pytest.raises(regroup.StateError, match=r"format 2.*upgrade"):
+    index.write_text('{"format": 99}')
+    with pytest.raises(regroup.StateError, match=r"format 99.*upgrade"):
         run(tmp_path, 2)
     index.write_text("{")
     with pytest.raises(regroup.StateError, match="no older one is whole"):

@@ -83,7 +83,7 @@ _OURS: list[tuple[str, str, dict[str, Any]]] = [
     ),
     (
         "--inject",
-        "a fault on purpose, like kill:rank=1,after=5 or raise:rank=any,every=30",
+        "a fault on purpose, like kill:rank=1,after=5, raise:every=30 or kill:step=100",
         {"metavar": "SPEC", "action": "append"},
     ),
 ]

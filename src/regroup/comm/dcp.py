@@ -1,15 +1,16 @@
 """The index of a torch.distributed.checkpoint folder. We write it for torch, and never read it."""
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from regroup.core.manifest import Piece
+
+_MAX_DEPTH = 16
 
 
 class Stored(NamedTuple):
@@ -19,9 +20,25 @@ class Stored(NamedTuple):
     pieces: Sequence[tuple[str, Piece]]  # Each with the name of its file.
 
 
-def flatten(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Leaves by torch's names for them, and the path of each."""
-    return flatten_state_dict(state)
+def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """As torch flattens a state, but for keys that collide or objects that hold themselves."""
+    if len(path) > _MAX_DEPTH:
+        return
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, (*path, str(key))) if item is not value else ()
+    elif isinstance(value, list) and _is_branch(value, _MAX_DEPTH - len(path)):
+        for at, item in enumerate(value):
+            yield from leaves(item, (*path, at))
+    else:
+        yield path, value
+
+
+def _is_branch(items: list[Any], depth: int) -> bool:
+    nested = (item for item in items if isinstance(item, list) and item is not items and depth)
+    return any(isinstance(item, Mapping | torch.Tensor) for item in items) or any(
+        _is_branch(item, depth - 1) for item in nested
+    )
 
 
 def index(entries: Mapping[str, Stored], paths: Mapping[str, Any]) -> bytes:

@@ -18,6 +18,7 @@ class GroupNote(NamedTuple):
 class Notes:
     hooked: bool = False
     supervised: bool = False  # A probe is attached.
+    outlived: bool = False  # This process has been restarted in place.
     began_group: bool = False
     aborted: Raised | None = None
     left_at: float | None = None
@@ -27,11 +28,12 @@ class Notes:
     building: dict[int, GroupNote] = field(default_factory=dict)  # By the thread that asked.
     on_joining: Callable[[], None] = lambda: None
     on_abort: Callable[[], None] = lambda: None
+    on_restarting: Callable[[], None] = lambda: None  # While the attempt's objects still live.
     on_joined: Callable[[], None] = lambda: None
 
     def forget_attempt(self) -> None:
         self.began_group, self.aborted, self.left_at = False, None, None
-        self.collectives, self.groups = 0, {}
+        self.collectives, self.groups, self.outlived = 0, {}, True
 
 
 notes = Notes()

@@ -84,13 +84,14 @@ FEATURES: dict[str, tuple[str, list[str]]] = {
         "each rank keeps all of DDP's state, and a resumed run may differ in its last bits",
         ["._comm_hooks", "._has_rebuilt_buckets"],
     ),
+    "leftovers": (
+        "a restore in place is slower",
+        ["torch:Tensor._use_count", "torch:_C._storage_Use_Count"],
+    ),
     "shards": ("snapshots of shards are slower", ["._local_tensor"]),
     "index": (
         "regroup can read its checkpoints, but torch's own tools cannot",
-        [
-            "torch.distributed.checkpoint._nested_dict:flatten_state_dict",
-            "torch.distributed.checkpoint.filesystem:_StorageInfo",
-        ],
+        ["torch.distributed.checkpoint.filesystem:_StorageInfo"],
     ),
 }
 _known: dict[str, bool] = {}

@@ -82,6 +82,82 @@ def shard_of(tensor: Any) -> Shard:
     return Shard(local_of(tensor), offsets, not any(p.is_replicate() and at for p, at in pairs))
 
 
+def replica_set(tensor: Any) -> str | None:
+    """A name for the ranks that hold this same shard. None if no other does."""
+    mesh = tensor.device_mesh
+    dimensions = list(zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True))
+    if not any(placement.is_replicate() and size > 1 for placement, size, _ in dimensions):
+        return None
+    shard = tuple(slice(None) if p.is_replicate() else at for p, _, at in dimensions)
+    return str(mesh.mesh[shard].flatten().tolist())
+
+
+def placements_of(tensor: Any) -> str:
+    return f"{tensor.device_mesh.mesh_dim_names};{';'.join(map(str, tensor.placements))}"
+
+
+def new_sharded(
+    shape: Sequence[int], dtype: torch.dtype, placements: str, others: Sequence[Any]
+) -> torch.Tensor | None:
+    """An empty DTensor of the whole job, on the mesh of one of the others."""
+    module = sys.modules.get("torch.distributed.tensor")
+    names, *each = placements.split(";")
+    for other in others if module else ():
+        mesh = other.device_mesh
+        if str(mesh.mesh_dim_names) == names and mesh.size() == dist.get_world_size():
+            plain = [module.Replicate(), *map(module.Shard, range(len(shape)))]  # type: ignore[union-attr]
+            known = {str(placement): placement for placement in (*plain, *other.placements)}
+            if len(each) == mesh.ndim and known.keys() >= set(each):
+                where = {"device_mesh": mesh, "placements": [known[name] for name in each]}
+                made: torch.Tensor = module.empty(tuple(shape), dtype=dtype, **where)  # type: ignore[union-attr]
+                return made
+    return None
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """How often each has been written to in place."""
+    return [tensor._version for tensor in tensors]
+
+
+def customises_loading(module: torch.nn.Module) -> bool:
+    kind, plain = type(module), torch.nn.Module
+    return (
+        kind._load_from_state_dict is not plain._load_from_state_dict
+        or kind.load_state_dict is not plain.load_state_dict
+        or bool(module._load_state_dict_pre_hooks)
+    )
+
+
+def has_plain_state_dict(optimizer: torch.optim.Optimizer) -> bool:
+    own = vars(optimizer)
+    hooks = (own.get(f"_optimizer_state_dict_{when}_hooks", True) for when in ("pre", "post"))
+    inherited = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
+    return inherited and "state_dict" not in own and not any(hooks)
+
+
+def owns_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is all of a storage that nothing else in torch holds."""
+    if private.lacks("leftovers") or tensor.requires_grad or not tensor.is_contiguous():
+        return False
+    storage = tensor.untyped_storage()
+    alone = tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
+    return alone and storage.nbytes() == tensor.nbytes and storage.resizable()
+
+
+def gather_bytes(data: bytes, gpu: int | None) -> list[bytes]:
+    """Every rank's, over the default group. torch's own way would unpickle them."""
+    device = "cpu" if "gloo" in str(dist.get_backend()) or gpu is None else f"cuda:{gpu}"
+
+    def gather(own: torch.Tensor) -> list[torch.Tensor]:
+        every = [torch.empty_like(own, device=device) for _ in range(dist.get_world_size())]
+        dist.all_gather(every, own.to(device))
+        return every
+
+    sizes = [int(size) for size in gather(torch.tensor([len(data)]))]
+    padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
+    return [bytes(each[:size].tolist()) for each, size in zip(gather(padded), sizes, strict=True)]
+
+
 class GradientOrder:
     """DDP regroups its buckets by the order of its first backward, and on more than two ranks the
     buckets decide how sums are rounded. A new wrapper is given that order before it trains.
@@ -134,10 +210,10 @@ class GradientOrder:
             self._hooks.pop().remove()
 
 
-def with_batch_sampler(loader: DataLoader[Any], batch_sampler: Any) -> DataLoader[Any]:
+def loader_with(loader: DataLoader[Any], changes: dict[str, Any]) -> DataLoader[Any]:
     """A copy, since a loader refuses another sampler once it is built."""
     other = copy.copy(loader)
-    vars(other).update(batch_sampler=batch_sampler, _iterator=None)
+    vars(other).update(changes, _iterator=None)
     return other
 
 

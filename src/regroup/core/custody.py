@@ -218,7 +218,7 @@ def _relayed(custody: Custody, series: str, relay: parcels.Relay) -> Step:
 
 def _learn(custody: Custody, series: str, whole: Whole | None) -> Step:
     old = custody.newest.get(series)
-    if whole is None or (old and (whole.step, not whole.foreign) <= (old.step, not old.foreign)):
+    if whole is None or (old and (whole.age, not whole.foreign) <= (old.age, not old.foreign)):
         return custody, []
     return replace(custody, newest={**custody.newest, series: whole}), [Advance(series, whole.step)]
 

@@ -175,7 +175,7 @@ def _charge(rank: RankEvidence) -> Charge | None:
             traceback=raised.traceback,
             status=status or 1,
             notes=() if status else ("The exception was still in flight.",),
-            restartable=raised.nature != "debugger-quit",
+            restartable=raised.nature != "debugger-quit" and not (raised.repeats and bool(status)),
         )
         return Charge(Weight.FAILED if gave_up else Weight.HANDLING, at, cause)
     if death or said.returned or said.ended_at is not None or said.left_at is not None:

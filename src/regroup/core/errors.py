@@ -27,3 +27,7 @@ class StateError(RuntimeError):
     """State cannot be kept or restored. Nothing has been loaded in part."""
 
     __module__ = "regroup"
+
+    def __init__(self, *words: object, repeats: bool = True) -> None:
+        super().__init__(*words)
+        self.repeats = repeats  # A new process would meet it too.

@@ -45,6 +45,7 @@ class Raised(Record, frozen=True):
     handling: str | None = None  # An error of its own that it was handling when that one came.
     own_error: bool = True  # The last exception is a new one, not the same under another name.
     device: DeviceFault | None = None
+    repeats: bool = False  # A restart would meet it again.
 
 
 class Testimony(Record, frozen=True):

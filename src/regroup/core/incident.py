@@ -57,5 +57,7 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     other_errors: tuple[OtherError, ...] = ()
     parties: tuple[Party, ...] = ()
     injected: bool = False
-    restartable: bool = True  # False when the user asked for the end, as by quitting a debugger.
+    restartable: bool = (
+        True  # False if the user has quit a debugger, or a restart would fail alike.
+    )
     device_fault: DeviceFault | None = None

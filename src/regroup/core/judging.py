@@ -38,7 +38,8 @@ def judge(job: Job, incident: Incident, now: float) -> Step:
     incident = replace(incident, attempt=job.attempt)
     restartable = any(rank.testimony.restartable for rank in _evidence(job))
     if not incident.restartable:
-        verdict = p.Verdict(incident, "user-quit", job.restarts)
+        repeats = any((said := r.testimony.raised) and said.repeats for r in _evidence(job))
+        verdict = p.Verdict(incident, "would-repeat" if repeats else "user-quit", job.restarts)
     elif incident.status in job.spec.no_restart_on:
         verdict = p.Verdict(incident, "status-listed", job.restarts)
     elif job.restarts >= job.spec.max_restarts:

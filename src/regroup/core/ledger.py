@@ -8,9 +8,11 @@ writers, one a node, read the whole step's slot, and Grants for it wait for thei
 
 import math
 from collections.abc import Mapping
+from typing import Literal
 
 from msgspec.structs import replace
 
+from regroup.core import replication
 from regroup.core.record import Record
 
 TIME_SHARE = 0.018  # Of training time, for snapshots at the default interval.
@@ -38,6 +40,10 @@ class Vote(Record, frozen=True):
     saved: bool = False  # It came from disk, or is the untrained start.
     unable: str = ""  # Why the rank has no share after all.
     bound: bool = False  # Its share has shards, or is too large for another node to keep a copy.
+    turn: int = 0
+    passing: bool = False  # It is `unable` for what the state holds, which may change again.
+    checksums: Mapping[str, int] = {}  # Of what it has kept only a share of.
+    thorough: bool = False  # Those are of each tensor.
 
 
 class Close(Record, frozen=True):
@@ -59,6 +65,12 @@ class Whole(Record, frozen=True):
     bound: bool = False  # Only the very nodes that took it can restore it.
     lasting: bool = False  # Its loop has a directory.
     foreign: bool = False  # Other seats took it, so it cannot be written as it lies.
+    turn: int = 0
+
+    @property
+    def age(self) -> tuple[int, int]:
+        """Later snapshots have a greater one."""
+        return self.step, self.turn
 
 
 class NewAttempt(Record, frozen=True):
@@ -106,6 +118,8 @@ class Grant(Record, frozen=True):
     whole: Whole | None
     slot: int | None  # The one to fill next. None: no more snapshots in this loop.
     interval: int = 1
+    void: Literal["", "unequal", "unable"] = ""  # Why the step that was voted for is not whole.
+    unequal: tuple[str, ...] = ()  # The keys that each rank has to keep for itself, if known.
 
 
 class Tell(Record, frozen=True):
@@ -156,6 +170,8 @@ class Ledger(Record, frozen=True):
     error: str = ""
     retried: bool = False
     settled_step: int | None = None  # The newest that is on disk, or that could not be written.
+    settled_turn: int = 0
+    said: str = ""  # Why snapshots are left out, while they are.
     since: float = 0.0
     began_at: float = 0.0
     save_at: float = 0.0
@@ -163,7 +179,8 @@ class Ledger(Record, frozen=True):
     @property
     def unsaved(self) -> bool:
         whole = self.whole
-        return bool(self.settings.directory and whole and whole.step != self.settled_step)
+        settled = self.settled_step, self.settled_turn
+        return bool(self.settings.directory and whole and whole.age != settled)
 
 
 def free_slot(whole: Whole | None) -> int:
@@ -234,6 +251,7 @@ def _settled(ledger: Ledger, write: Write, error: str, now: float) -> tuple[Ledg
     save_at = now + max(pause_s, (now - ledger.began_at) / _DISK_SHARE)
     step = write.whole.step
     ledger = replace(ledger, writing=None, retried=False, settled_step=step, save_at=save_at)
+    ledger = replace(ledger, settled_turn=write.whole.turn)
     return ledger, [Say(unwritten(step, error))] if error else []
 
 
@@ -245,26 +263,57 @@ def _count(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
         loop = min(ledger.loops.get(rank, 0) for rank in ledger.votes)
         left = (rank for rank, last in ledger.closed.items() if last >= loop)
         return _call_off(ledger, "") if any(r not in ledger.votes for r in left) else (ledger, [])
-    if reason := next((vote.unable for vote in votes if vote.unable), ""):
+    if reason := next((vote.unable for vote in votes if vote.unable and not vote.passing), ""):
         return _call_off(ledger, reason)
-    if len({vote.step for vote in votes}) > 1:
+    if len({(vote.step, vote.turn) for vote in votes}) > 1:
         return _call_off(ledger, "the ranks are at different steps; give all the same `every`")
+    if void := _void(ledger, votes):
+        return void
     vote, step_s = votes[0], max(vote.step_s for vote in votes)
     pause_s = max(vote.pause_s for vote in votes)
     bound = any(vote.bound for vote in votes)
+    lasting = bool(ledger.settings.directory)
+    said: list[Action] = [Say(f"step {vote.step} is kept again")] if ledger.said else []
     timed = ledger.settings.timed_saves and now >= ledger.save_at
     ledger = replace(
         ledger,
-        whole=Whole(vote.step, free_slot(ledger.whole), bound, bool(ledger.settings.directory)),
+        whole=Whole(vote.step, free_slot(ledger.whole), bound, lasting, turn=vote.turn),
         interval=max(math.ceil(pause_s / (TIME_SHARE * step_s)), 1) if step_s else 1,
         votes={},
         owed=ledger.owed | ledger.votes.keys(),
         hold=vote.last,
         wanted=ledger.wanted or vote.save or vote.last or timed,
         settled_step=vote.step if vote.saved else ledger.settled_step,
+        settled_turn=vote.turn if vote.saved else ledger.settled_turn,
         since=ledger.since or now,
+        said="",
     )
-    return ledger, []
+    return ledger, said
+
+
+def _void(ledger: Ledger, votes: list[Vote]) -> tuple[Ledger, list[Action]] | None:
+    """If this step cannot be whole, though a later one may."""
+    grant, said = Grant(ledger.whole, free_slot(ledger.whole), ledger.interval), list[Action]()
+    unequal = replication.unequal([vote.checksums for vote in votes])
+    if reason := next((vote.unable for vote in votes if vote.unable), ""):
+        grant = replace(grant, void="unable")
+        if reason != ledger.said:
+            kept = ledger.whole.step if ledger.whole else None
+            said = [Say(left_out(votes[0].step, reason, kept))]
+        ledger = replace(ledger, said=reason)
+    elif not unequal:
+        return None
+    elif all(vote.thorough for vote in votes):
+        grant = replace(grant, void="unequal", unequal=tuple(unequal))
+        said = [Say(replication.differ(unequal))]
+    else:
+        grant = replace(grant, void="unequal")
+    return replace(ledger, votes={}), [*said, *(Tell(rank, grant) for rank in ledger.votes)]
+
+
+def left_out(step: int, why: str, kept: int | None) -> str:
+    back = "the start" if kept is None else f"step {kept}"
+    return f"step {step} is not kept: {why}. The job goes on, but a fault would go back to {back}"
 
 
 def _call_off(ledger: Ledger, reason: str) -> tuple[Ledger, list[Action]]:

@@ -7,6 +7,7 @@ import msgspec
 
 Shape = tuple[int, ...]
 
+FORMAT = 2
 MAX_SMALL_PART = 8 << 20  # A rank's manifest and per-rank tensors, if another node is to keep them.
 
 
@@ -17,6 +18,13 @@ class TensorInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     shared: bool  # One tensor for the job, whose pieces may lie with any rank; else this rank's.
     same_as: str = ""  # A tied weight has no pieces of its own.
     gpu: int | None = None  # The CUDA device that it was on.
+    detached: bool = False  # It has the memory of `same_as`, but is another object.
+    storage: str = ""  # If it shares a storage with others: the first of them.
+    offset: int = 0
+    stride: Shape | None = None  # If it shares a storage, or is not contiguous.
+    parameter: bool = False
+    requires_grad: bool = False
+    placements: str = ""  # Of a DTensor.
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -36,6 +44,9 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     pieces: tuple[Piece, ...]
     copies: tuple[Piece, ...] = ()  # In memory only: pieces that another node takes to disk.
     gpu: int | None = None  # The rank's own CUDA device.
+    turn: int = 0  # Orders the snapshots of one step, as before and after an epoch's end.
+    format: int = 1
+    containers: tuple[str, ...] = ()  # The parts that may refer to each other's objects.
 
 
 class Sharing(msgspec.Struct, frozen=True):

@@ -128,7 +128,9 @@ class Verdict(Record, frozen=True):
     """An incident, and what follows from it."""
 
     incident: Incident
-    then: Literal["restart", "budget-spent", "status-listed", "user-quit", "stop", "severed"]
+    then: Literal[
+        "restart", "budget-spent", "status-listed", "user-quit", "would-repeat", "stop", "severed"
+    ]
     restarts: int  # Spent so far, this one included.
     delay_s: float = 0.0
     in_place: bool = False  # Ranks inside a restartable function may keep their process.

@@ -78,7 +78,7 @@ def _settle(job: Job, save: bool) -> p.Settle | None:
 
 def _kept(job: Job) -> dict[str, Kept]:
     wholes = [pair for cleared in job.cleared.values() for pair in cleared.wholes.items()]
-    wholes.sort(key=lambda pair: pair[1].step)
+    wholes.sort(key=lambda pair: pair[1].age)
     return {**job.kept, **{name: Kept(whole, job.seats) for name, whole in wholes}}
 
 

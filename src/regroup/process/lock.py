@@ -40,6 +40,13 @@ def claim(directory: str, job: str = "") -> int | None:
     return fd
 
 
+def release(fd: int) -> None:
+    """Closing would not do while a fork lives, such as a loader's persistent worker."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_UN)
+    os.close(fd)
+
+
 def _is_signed(directory: str, job: str) -> bool:
     deadline = time.monotonic() + _SIGN_S
     while time.monotonic() < deadline:

@@ -3,10 +3,12 @@
 It begins with the place of its manifest, so that it can be read when its rank is dead.
 """
 
+import ctypes
 import errno
 import mmap
 import os
 import struct
+import weakref
 
 import msgspec
 import psutil
@@ -39,9 +41,21 @@ def reserve(path: str, size: int) -> mmap.mmap:
     return memory
 
 
-def view(path: str) -> mmap.mmap:
-    with open(path, "r+b") as file:
-        return mmap.mmap(file.fileno(), 0, _POPULATE)
+class Reader:
+    """Of a rank's share. Reading is quicker than mapping its pages first."""
+
+    def __init__(self, path: str) -> None:
+        self._fd = os.open(path, os.O_RDWR | os.O_CLOEXEC)
+        weakref.finalize(self, os.close, self._fd)
+        self.mapping = mmap.mmap(self._fd, 0)
+
+    def read_into(self, address: int, start: int, length: int) -> None:
+        target = memoryview((ctypes.c_char * length).from_address(address))
+        while target:
+            count = os.preadv(self._fd, [target], start + length - len(target))
+            if not count:
+                raise ValueError("a share is cut short")
+            target = target[count:]
 
 
 def put_manifest(memory: mmap.mmap | bytearray, start: int, encoded: bytes, own_end: int) -> None:

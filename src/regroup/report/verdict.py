@@ -132,6 +132,8 @@ def _sequel(verdict: p.Verdict, max_restarts: int) -> str:
             return f"Not restarting: status {verdict.incident.status} is in --no-restart-on."
         case "severed":
             return "Not restarting: this node cannot go on without the others."
+        case "would-repeat":
+            return "Not restarting: a restart would meet the same error."
         case "user-quit":
             return "Not restarting: the debugger was quit."
     return "Not restarting: the job was told to stop."

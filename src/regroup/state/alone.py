@@ -2,29 +2,37 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from regroup.comm import flag
-from regroup.core.ledger import unwritten
+import msgspec
+
+from regroup.comm import flag, replicas
+from regroup.core import replication
+from regroup.core.errors import StateError
+from regroup.core.ledger import left_out, unwritten
 from regroup.core.manifest import Sharing
 from regroup.process import lock
 from regroup.state import checkpoint
-from regroup.state.capture import Capture
-from regroup.state.parts import Part
+from regroup.state.capture import Capture, Parts
+from regroup.state.voice import say
 
 DEFAULT_SAVE_EVERY = 100  # Steps, since ranks with no agent have no clock in common.
 
 
 class Alone:
-    def __init__(self, parts: Sequence[Part], rank: int, ranks: int, gpu: int | None) -> None:
-        self._capture = Capture(parts, Sharing(rank, ranks), gpu)
+    def __init__(self, parts: Parts, rank: int, ranks: int) -> None:
+        self._parts = parts
+        self._capture = Capture(parts, Sharing(rank, ranks))
         self._rank, self._ranks = rank, ranks
         self._buffer = bytearray()
         self._directory: Path | None = None
         self._save_every = self._keep = 1
         self._lock: int | None = None
+        self._due_after = 0
+        self._kept: int | None = None
+        self._said = ""
+        self._compares = False  # All ranks hold something of which they keep one copy.
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -37,22 +45,51 @@ class Alone:
             self._lock = lock.claim(str(directory))
             checkpoint.discard_drafts(directory)
 
-    def begin(self, step: int, in_memory: bool) -> None:
-        pass
+    def begin(self, step: int, turn: int, in_memory: bool) -> None:
+        self._due_after, self._kept = step, step or None
+        self._compares = self._ranks > 1 and self._parts.are_replicated()
 
-    def step_done(self, step: int, last: bool) -> None:
-        if self._directory and (last or step % self._save_every == 0):
+    def step_done(self, step: int, turn: int, last: bool = False, wanted: bool = False) -> None:
+        due = step // self._save_every > self._due_after // self._save_every
+        if self._directory and (last or due):
             self._finish_writing()
-            self._capture.take(step, self._sized)
+            self._due_after = step
+            if unable := self._take(step, turn):
+                if unable != self._said:
+                    say(left_out(step, unable, self._kept), on_any_rank=not self._compares)
+                self._said = unable
+                return
             flag.check()
-            token = f"{self._ranks}_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+            token = f"{self._ranks}_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}_{turn}"
             draft = checkpoint.draft_of(self._directory, step, token)
             self._writing = self._thread.submit(self._write, draft, step)
+            self._kept, self._said = step, ""
+
+    def _take(self, step: int, turn: int) -> str:
+        """Returns why the step cannot be kept, if it cannot."""
+        while True:
+            checksums, unable = {}, ""
+            try:
+                checksums = self._capture.take(step, turn, self._sized, thorough=True).checksums
+            except StateError as error:
+                unable = str(error)
+            if not self._compares:
+                return unable
+            own = msgspec.msgpack.encode((unable, checksums))
+            every = [
+                msgspec.msgpack.decode(each, type=tuple[str, dict[str, int]])
+                for each in replicas.gather_bytes(own, self._parts.gpu)
+            ]
+            unable = max(words for words, _ in every)
+            if unable or not (keys := replication.unequal([sums for _, sums in every])):
+                return unable
+            say(replication.differ(keys))
+            self._capture.keep_apart(keys)
 
     def close(self) -> None:
         self._finish_writing()
         if self._lock is not None:
-            os.close(self._lock)
+            lock.release(self._lock)
             self._lock = None
 
     def _sized(self, needed: int, wanted: int) -> bytearray:

@@ -2,23 +2,31 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from regroup.comm import cuda, replicas, spoiled
 from regroup.core.errors import StateError
-from regroup.core.manifest import MAX_SMALL_PART, Manifest, Piece, Sharing, TensorInfo, share_out
+from regroup.core.manifest import FORMAT, MAX_SMALL_PART, Manifest, Piece, Sharing
+from regroup.core.text import error_line
 from regroup.process import memory
-from regroup.state import tree
-from regroup.state.parts import Module, Part
+from regroup.state import gpus, tree
+from regroup.state.checksums import Checksums
+from regroup.state.layout import Found, Layout, form_of, local
+from regroup.state.modules import Module
+from regroup.state.parts import Part
 
 Buffer = mmap.mmap | bytearray
 
-_ALIGN = 64
 _ROOM = 1 << 16  # So that a manifest that grows a little needs no new mapping.
+_TRAITS = operator.attrgetter("shape", "dtype", "requires_grad")
+_DENSE = (torch.Tensor, torch.nn.Parameter)
 
 
 def tensor_in(buffer: Buffer, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
@@ -28,139 +36,171 @@ def tensor_in(buffer: Buffer, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(buffer, dtype=dtype, count=count, offset=piece.start).view(piece.shape)
 
 
-class _Cut(NamedTuple):
-    """What a rank keeps of one tensor."""
+class Parts:
+    """A State's parts, and how they were when its first loop began, as a restore will find them."""
 
-    number: int
-    data: torch.Tensor
-    offsets: tuple[int, ...]
-    sharded: bool = False
-    rows: slice | None = None
-    copy: bool = False  # Another node has the same, and takes it to disk.
+    def __init__(self, parts: list[Part]) -> None:
+        self.all = parts
+        self.origins: tree.Origins | None = None
+        self._modules: frozenset[str] | None = None
+        self.gpu = gpus.own(tensor for tensor, _ in self.encode()[1])
 
+    def begin(self) -> None:
+        for part in self.all:
+            part.begin()
+        self._modules = frozenset(sys.modules)
+        self.origins = self._encode(None, [part for part in self.all if part.in_place])[2]
 
-class Layout:
-    """Where each tensor goes. It is worked out again only when the tensors change their form."""
+    def encode(self) -> tuple[dict[str, bytes], Found]:
+        encoded, found, met = self._encode(self.origins, self.all)
+        if self.origins is not None:
+            self.origins = met  # What has left the state is not kept alive.
+        return encoded, found
 
-    def __init__(
-        self, found: Sequence[tuple[torch.Tensor, tree.Path]], equal: set[int], sharing: Sharing
-    ) -> None:
-        self.infos: list[TensorInfo] = []
-        self.pieces: list[tuple[Piece, bool]] = []  # Each with whether it is a copy.
-        self.sources: list[tuple[int, bool, slice | None]] = []  # Its number, sharded, its rows.
-        self.size = memory.HEAD
-        first_keys: dict[int, str] = {}
-        own, shards, keys, replicated = [], [], set(), []
-        for number, (tensor, path) in enumerate(found):
-            key = tree.key_of(path)
-            key = f"{key}#{number}" if key in keys else key
-            keys.add(key)
-            if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
-                raise StateError(f"{key} cannot be kept: it is a sparse, quantized or meta tensor")
-            shard = replicas.shard_of(tensor) if replicas.is_sharded(tensor) else None
-            shared = id(tensor) in equal if shard is None else shard.offsets is not None
-            local = shard.local if shard else tensor
-            shape = tuple((tensor if shared else local).shape)
-            same_as = first_keys.setdefault(id(tensor), key)
-            dtype = tree.name_of(tensor.dtype)
-            twin, gpu = (
-                "" if same_as == key else same_as,
-                local.device.index if local.is_cuda else None,
-            )
-            self.infos.append(TensorInfo(key, dtype, shape, shared, twin, gpu))
-            if same_as != key:
-                continue
-            if not shared:
-                own.append(_Cut(number, local, (0,) * local.dim(), bool(shard)))
-            elif shard is None:
-                replicated.append(number)
-            elif shard.first or sharing.nodes > 1:  # Each node restores from its own memory.
-                shards.append(_Cut(number, local, shard.offsets or (), True, copy=not shard.first))
-        self._add(own)
-        self.own_end = self.size
-        self.has_shards = bool(shards)
-        self._add(shards)
-        replicated.sort(key=lambda number: self.infos[number].key)
-        self._add(_rows([(number, found[number][0]) for number in replicated], sharing))
+    def are_replicated(self) -> bool:
+        """Whether the whole job holds some of their tensors, of which one copy may be kept."""
+        wrappers = (part.wrapper for part in self.all if isinstance(part, Module) and part.wrapper)
+        sharded = (t for t, _ in self._encode({}, self._models())[1] if replicas.is_sharded(t))
+        return any(map(replicas.replicated, wrappers)) or any(
+            replicas.shard_of(tensor).offsets is not None for tensor in sharded
+        )
 
-    def _add(self, cuts: Iterable[_Cut]) -> None:
-        for cut in cuts:
-            if cut.data.numel():
-                key, shape = self.infos[cut.number].key, tuple(cut.data.shape)
-                piece = Piece(key, cut.offsets, shape, self.size, cut.data.nbytes)
-                self.pieces.append((piece, cut.copy))
-                self.sources.append((cut.number, cut.sharded, cut.rows))
-                self.size += -(-cut.data.nbytes // _ALIGN) * _ALIGN
+    def _models(self) -> list[Part]:
+        return [part for part in self.all if isinstance(part, Module)]
+
+    def tensors_of(self, part: Part) -> Found:
+        return self._encode({}, [part])[1]
+
+    def _encode(
+        self, origins: tree.Origins | None, parts: Sequence[Part]
+    ) -> tuple[dict[str, bytes], Found, tree.Origins]:
+        found: list[tuple[torch.Tensor, tree.Path]] = []
+
+        # Containers may share objects. Any other part gets objects of its own to load.
+        of_containers, encoded = tree.Encoder(found, origins, self._modules), {}
+        for part in parts:
+            encoder = of_containers if part.in_place else tree.Encoder(found, {}, self._modules)
+            try:
+                encoded[part.name] = encoder.encode(part.to_encode(), (part.name,), part.in_place)
+            except StateError:
+                raise
+            except Exception as error:
+                raise StateError(f"{part.name} cannot be kept ({error_line(error)})") from error
+        return encoded, found, of_containers.met
 
 
-def _rows(replicated: Sequence[tuple[int, torch.Tensor]], sharing: Sharing) -> Iterator[_Cut]:
-    sizes = [(tuple(tensor.shape), tensor.nbytes) for _, tensor in replicated]
-    shares = share_out(sizes, sharing.index, sharing.of)
-    for (number, tensor), rows in zip(replicated, shares, strict=True):
-        if rows:
-            cut = slice(rows.start, rows.stop) if tensor.dim() else None
-            offsets = (rows.start, *[0] * (tensor.dim() - 1))[: tensor.dim()]
-            data = tensor if cut is None else tensor[cut]
-            yield _Cut(number, data, offsets, rows=cut, copy=sharing.node_rank > 0)
+def _addresses_of(found: Found) -> tuple[list[torch.Tensor], object]:
+    """This rank's tensors, and what shows quickly that they are the same as before."""
+    tensors = [t if type(t) in _DENSE else local(t) for t, _ in found]
+    places = list(map(id, tensors)), list(map(torch.Tensor.data_ptr, tensors))
+    return tensors, ([path for _, path in found], places, list(map(_TRAITS, tensors)))
+
+
+class Taken(NamedTuple):
+    bound: bool  # The share is bound to this node.
+    checksums: dict[str, int]
+    thorough: bool  # There is one for each tensor, and it is of all its bytes.
 
 
 class Capture:
-    def __init__(self, parts: Sequence[Part], sharing: Sharing, gpu: int | None) -> None:
+    def __init__(self, parts: Parts, sharing: Sharing | None) -> None:
+        """With no `sharing`, the rank keeps all that it has."""
         self._parts = parts
-        self._gpu = gpu
         self._sharing = sharing
-        wrappers = (part.wrapper for part in parts if isinstance(part, Module) and part.wrapper)
-        self._replicated = {id(p) for wrapper in wrappers for p in replicas.replicated(wrapper)}
+        self._unequal: set[str] = set()
+        self._addresses: object = None
+        self._located: object = None
         self._form: object = None
         self._layout: Layout
+        self._checksums: Checksums
+        self._replica_forms: object = None
+        self._checked: object = None  # The tensors of the last full comparison.
         self._views: dict[int, tuple[Buffer, list[torch.Tensor]]] = {}
 
-    def survey(self, step: int) -> tuple[bytes, list[torch.Tensor]]:
-        """The manifest, and what is to be copied. StateError for what cannot be kept."""
-        found: list[tuple[torch.Tensor, tree.Path]] = []
+    def keep_apart(self, keys: Sequence[str]) -> None:
+        """The ranks have been found to differ in these."""
+        self._unequal.update(keys)
+        self._addresses = self._form = None
 
-        def number(tensor: torch.Tensor, path: tree.Path) -> int:
-            found.append((tensor, path))
-            return len(found) - 1
+    def survey(self) -> tuple[dict[str, bytes], list[torch.Tensor]]:
+        """StateError for what cannot be kept. The layout is worked out only when it has to be."""
+        encoded, found = self._parts.encode()
+        tensors, addresses = _addresses_of(found)
+        if addresses == self._addresses:
+            return encoded, tensors
+        self._addresses = None
+        if form_of(found) != self._form:
+            self._form = None
+            for part in self._parts.all:
+                part.note_form()
+            encoded, found = self._parts.encode()
+            tensors, addresses = _addresses_of(found)
+            self._lay_out(found)
+            self._form = form_of(found)
+        self._addresses = addresses
+        return encoded, tensors
 
-        states = [part.state() for part in self._parts]
-        pairs = list(zip(self._parts, states, strict=True))
-        encoded = {part.name: tree.encode(state, (part.name,), number) for part, state in pairs}
-        distinct = len({id(tensor) for tensor, _ in found})
-        form = distinct, [(path, t.shape, t.dtype, t.device) for t, path in found]
-        if form != self._form:
-            equal = {
-                id(t) for part, state in pairs for t in part.replicated(state, self._replicated)
-            }
-            self._layout, self._form, self._views = Layout(found, equal, self._sharing), form, {}
-        layout, sources = self._layout, []
-        for index, sharded, cut in layout.sources:
-            tensor = replicas.local_of(found[index][0]) if sharded else found[index][0]
-            sources.append(tensor if cut is None else tensor.detach()[cut])
-        pieces = tuple(piece for piece, copy in layout.pieces if not copy)
-        copies = tuple(piece for piece, copy in layout.pieces if copy)
-        manifest = Manifest(step, encoded, tuple(layout.infos), pieces, copies, self._gpu)
-        return msgspec.msgpack.encode(manifest), sources
-
-    def take(self, step: int, buffer_for: Callable[[int, int], Buffer]) -> bool:
+    def take(
+        self, step: int, turn: int, buffer_for: Callable[[int, int], Buffer], thorough: bool = False
+    ) -> Taken:
         """`buffer_for(needed, wanted)` gives memory of at least the first size.
 
-        Returns whether the share is bound to this node. It waits for the step's device work, and
-        raises if that has failed or an abort may have cut it short.
+        It waits for the step's device work, and raises if that has failed or an abort may have cut
+        it short.
         """
         cuda.drain()
-        manifest, sources = self.survey(step)
+        encoded, tensors = self.survey()
         layout = self._layout
+        manifest = msgspec.msgpack.encode(
+            replace(self._manifest, step=step, parts=encoded, turn=turn)
+        )
         needed = layout.size + len(manifest)
         buffer = buffer_for(needed, needed + len(manifest) + _ROOM)
         if id(buffer) not in self._views:
-            pairs = zip(layout.pieces, sources, strict=True)
-            self._views = dict(list(self._views.items())[-1:])
-            self._views[id(buffer)] = buffer, [tensor_in(buffer, p, s.dtype) for (p, _), s in pairs]
+            pairs = zip(layout.pieces, layout.sources, strict=True)
+            views = [tensor_in(buffer, piece, tensors[at].dtype) for (piece, _), (at, _) in pairs]
+            self._views = dict(list(self._views.items())[-1:]) | {id(buffer): (buffer, views)}
         with torch.no_grad():
-            for view, source in zip(self._views[id(buffer)][1], sources, strict=True):
+            for view, (at, rows) in zip(self._views[id(buffer)][1], layout.sources, strict=True):
+                source = tensors[at] if rows is None else tensors[at][rows]
                 view.copy_(source, non_blocking=source.is_cuda)
+        kept_once = [tensors[replica.number] for replica in layout.replicas]
+        thorough = thorough or (bool(kept_once) and self._checked is not layout.replicas)
+        self._checked = layout.replicas
+        sums = self._checksums
+        if self._located is not self._addresses:
+            sums.locate(kept_once)
+            self._located = self._addresses
+        checksums = sums.of_each(kept_once, step) if thorough else sums.of_samples(kept_once)
         cuda.drain()
         spoiled.check()
         memory.put_manifest(buffer, layout.size, manifest, layout.own_end)
-        return layout.has_shards or layout.own_end + len(manifest) > MAX_SMALL_PART
+        bound = layout.has_shards or layout.own_end + len(manifest) > MAX_SMALL_PART
+        return Taken(bound, checksums, thorough)
+
+    def _lay_out(self, found: Found) -> None:
+        parts, sharing = self._parts.all, self._sharing or Sharing()
+        wrappers = (part.wrapper for part in parts if isinstance(part, Module) and part.wrapper)
+        parameters = {id(p) for wrapper in wrappers for p in replicas.replicated(wrapper)}
+        candidates = {id(tensor) for part in parts for tensor in part.candidates(parameters)}
+        layout = Layout(found, candidates, self._unequal if self._sharing else None, sharing)
+        if replicas.place() in (None, (0, 1)):
+            layout.replicas = []
+        # Another rank's layout may not have changed with this one, and they have to check alike.
+        forms = [(one.key, one.among, layout.infos[one.number].shape) for one in layout.replicas]
+        if self._checked is not None and forms == self._replica_forms:
+            self._checked = layout.replicas
+        else:
+            self._checksums = Checksums(layout.replicas, sharing.of)
+        self._layout, self._replica_forms, self._views = layout, forms, {}
+        pieces = tuple(piece for piece, copy in layout.pieces if not copy)
+        copies = tuple(piece for piece, copy in layout.pieces if copy)
+        containers = tuple(part.name for part in parts if part.in_place)
+        # Encoded once, since they do not change.
+        lists: Any = (
+            msgspec.Raw(msgspec.msgpack.encode(x)) for x in (layout.infos, pieces, copies)
+        )
+        self._manifest = Manifest(0, {}, *lists)
+        self._manifest = replace(
+            self._manifest, gpu=self._parts.gpu, format=FORMAT, containers=containers
+        )

@@ -18,13 +18,13 @@ from msgspec.structs import replace
 
 from regroup.comm import private
 from regroup.core.errors import StateError
-from regroup.core.manifest import Manifest, Piece, pieces_by_tensor
+from regroup.core.manifest import FORMAT, Manifest, Piece, pieces_by_tensor
 from regroup.process import memory
-from regroup.state import tree
+from regroup.state import leaves, tree
 from regroup.state.capture import Buffer, tensor_in
-from regroup.state.restore import Snapshot
+from regroup.state.placing import Snapshot
+from regroup.state.rebuild import Decoder
 
-FORMAT = 1
 INDEX = "regroup.json"
 _STEP = re.compile(r"step-([0-9]{1,18})")
 _DRAFT = re.compile(r"\.(draft|old)-step-[0-9]+(-\w+)?")
@@ -41,6 +41,7 @@ class _Index(_Format):
     step: int
     world_size: int
     crc32: dict[str, int]  # Of every other file.
+    turn: int = 0
 
 
 class _Share(msgspec.Struct):
@@ -59,7 +60,7 @@ def draft_of(directory: Path, step: int, token: str) -> Path:
 def write_share(draft: Path, rank: int, buffer: Buffer) -> None:
     """One rank's share. Its manifest appears last, as the sign that it is complete."""
     manifest = memory.get_manifest(buffer)
-    dtypes = {info.key: tree.dtype_named(info.dtype) for info in manifest.tensors}
+    dtypes = {info.key: leaves.dtype_named(info.dtype) for info in manifest.tensors}
     draft.mkdir(exist_ok=True)
     pieces, crc = [], 0
     with _synced(draft / f"__{rank}_0.distcp") as file:
@@ -87,21 +88,33 @@ def commit_if_complete(draft: Path, ranks: int, keep: int) -> bool:
     _write_torchs_index(draft, [share.manifest for share in shares])
     crc32 = {name: _crc32(draft / name) for name in (*names, ".metadata", "values.distcp")}
     crc32 |= {f"__{rank}_0.distcp": share.crc32 for rank, share in enumerate(shares)}
-    step = shares[0].manifest.step
+    step, turn = shares[0].manifest.step, shares[0].manifest.turn
+    index = _Index(FORMAT, step, ranks, crc32, turn)
     with _synced(draft / INDEX) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(_Index(FORMAT, step, ranks, crc32))))
+        file.write(msgspec.json.format(msgspec.json.encode(index)))
     _sync_folder(draft)
     directory = draft.parent
     final = directory / f"step-{step:08}"
-    if os.path.lexists(final):  # One that was found damaged, or a stranger's.
-        final.rename(final.with_name(f"{final.name}.replaced-{os.urandom(4).hex()}"))
+    outdated, aside = _is_earlier(final, index), f"{final.name}.replaced-{os.urandom(4).hex()}"
+    if os.path.lexists(final):  # That, or one that was found damaged, or a stranger's.
+        final.rename(directory / aside)
     draft.rename(final)
+    if outdated:
+        discard(directory / aside)
     (final / ".committing").unlink()
     _sync_folder(directory)
     older = [path for at, path in _listed(directory) if at < step and (path / INDEX).exists()]
     for path in older[keep - 1 :]:
         discard(path.rename(directory / f".old-{path.name}"), back_to=path)
     return True
+
+
+def _is_earlier(folder: Path, index: _Index) -> bool:
+    """Whether it is a checkpoint of the same step, from before the end of that step's epoch."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        old = msgspec.json.decode((folder / INDEX).read_bytes(), type=_Index)
+        return not folder.is_symlink() and old.step == index.step and old.turn < index.turn
+    return False
 
 
 def discard(folder: Path, back_to: Path | None = None) -> None:
@@ -125,7 +138,7 @@ def discard_drafts(directory: Path, but: Path | None = None) -> None:
 
 def newest(directory: Path, say: Callable[[str], None]) -> tuple[Path, Snapshot] | None:
     """The newest checkpoint that is whole. None if there is none at all."""
-    problems = []
+    problems, unreadable = [], False
     for step, folder in _listed(directory):
         if not any((folder / name).exists() for name in (INDEX, "rank-0.json")):
             continue  # Not one of ours.
@@ -133,13 +146,19 @@ def newest(directory: Path, say: Callable[[str], None]) -> tuple[Path, Snapshot]
             snapshot = _open(folder, step)
         except (Damaged, OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
             problems.append(f"{folder} is damaged ({error})")
+            unreadable |= isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
             continue
         for problem in problems:
             say(f"{problem}; going back to {folder.name}")
         return folder, snapshot
     if problems:
-        raise StateError(f"{problems[0]}, and no older one is whole; move it away to start afresh")
+        words = f"{problems[0]}, and no older one is whole; move it away to start afresh"
+        raise StateError(words, repeats=not unreadable)
     return None
+
+
+def newest_step(directory: Path) -> int:
+    return max((step for step, path in _listed(directory) if (path / INDEX).exists()), default=0)
 
 
 def _listed(directory: Path) -> list[tuple[int, Path]]:
@@ -158,7 +177,7 @@ def _open(folder: Path, step: int) -> Snapshot:
         )
     index = msgspec.json.decode(raw, type=_Index)
     fits = len(index.crc32) == 2 * index.world_size + 2 > 2
-    if (index.format, index.step) != (FORMAT, step) or not fits:
+    if index.format < 1 or index.step != step or not fits:
         raise Damaged(f"{INDEX} does not fit its folder")
     for name, crc in index.crc32.items():
         if not _OURS.fullmatch(name) or _crc32(folder / name) != crc:
@@ -195,28 +214,46 @@ def _write_torchs_index(draft: Path, manifests: list[Manifest]) -> None:
     from regroup.comm import dcp  # Slow to import, and of no use to a job that only reads.
 
     pieces = pieces_by_tensor(dict(enumerate(manifests)))
-    entries, stand_ins = {}, {}
+    entries, stand_ins, keys = {}, {}, {}
     for rank, manifest in enumerate(manifests):
         for number, info in enumerate(manifest.tensors):
-            like = torch.empty(info.shape, dtype=tree.dtype_named(info.dtype), device="meta")
+            like = torch.empty(info.shape, dtype=leaves.dtype_named(info.dtype), device="meta")
             held = pieces.get((info.same_as or info.key, None if info.shared else rank), [])
             found = [(f"__{holder}_0.distcp", piece) for holder, piece in held]
             if rank == 0:
-                stand_ins[number] = like
+                stand_ins[number], keys[id(like)] = like, info.key
             if rank == 0 or not info.shared:
                 entries[f"ranks.{rank}.{info.key}" if rank else info.key] = dcp.Stored(like, found)
-    state = {
-        name: tree.decode(raw, stand_ins.__getitem__) for name, raw in manifests[0].parts.items()
-    }
-    leaves, paths = dcp.flatten({name: part for name, part in state.items() if name[0] != "_"})
+    paths = {}
     with _synced(draft / "values.distcp") as file:
-        for key in [key for key in leaves if key not in entries]:
-            blob = _serialise(leaves[key])
-            piece = Piece(key, (), (), file.tell(), len(blob))
-            entries[key] = dcp.Stored(None, [("values.distcp", piece)])
-            file.write(blob)
+        for path, value in dcp.leaves(_plain_state(manifests[0], stand_ins)):
+            key = keys.get(id(value))
+            if key is None:
+                key = tree.key_of(path)
+                while key in entries:
+                    key += "#"
+                blob = _serialise(value)
+                piece = Piece(key, (), (), file.tell(), len(blob))
+                entries[key] = dcp.Stored(None, [("values.distcp", piece)])
+                file.write(blob)
+            # torch flattens these again, and refuses two that come to the same key.
+            paths[key] = path if key == ".".join(map(str, path)) else tuple(key.split(".", 1))
     with _synced(draft / ".metadata") as file:
         file.write(dcp.index(entries, {key: paths.get(key, (key,)) for key in entries}))
+
+
+def _plain_state(manifest: Manifest, stand_ins: dict[int, torch.Tensor]) -> dict[str, Any]:
+    """The script's parts, without its classes, which the writer does not have."""
+
+    def decoder() -> Decoder:
+        return Decoder(lambda number, _: stand_ins[number], plain=True)
+
+    of_containers = decoder()
+    return {
+        name: (of_containers if name in manifest.containers else decoder()).decode(raw, ())
+        for name, raw in manifest.parts.items()
+        if not name.startswith("_")
+    }
 
 
 def _serialise(value: Any) -> memoryview:

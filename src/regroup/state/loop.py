@@ -1,22 +1,36 @@
 """`regroup.State`."""
 
+import contextlib
 import os
-import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from regroup.comm import replicas
 from regroup.core.errors import StateError
 from regroup.core.manifest import Sharing
-from regroup.core.text import plain
-from regroup.state import checkpoint, gpus
+from regroup.state import checkpoint, gradients, leftovers, samplers
 from regroup.state.alone import Alone
-from regroup.state.capture import Capture
-from regroup.state.parts import Generators, parts_of
-from regroup.state.restore import Snapshot, restore
+from regroup.state.capture import Capture, Parts
+from regroup.state.choose import parts_of
+from regroup.state.drilling import Drill
+from regroup.state.optimizers import Optimizer
+from regroup.state.parts import Generators, Part
+from regroup.state.placing import Snapshot
+from regroup.state.position import Position
+from regroup.state.restore import copy_of, restore
 from regroup.state.supervised import Supervised
+from regroup.state.voice import place, say
 from regroup.worker import identity, probe
+
+T = TypeVar("T")
+Directory = str | os.PathLike[str] | None
+
+
+class Settings(NamedTuple):
+    every: int | None = None
+    directory: Path | None = None
+    save_every: int | None = None
+    keep: int = 3
 
 
 class State:
@@ -28,25 +42,44 @@ class State:
     """
 
     def __init__(self, **parts: Any) -> None:
-        self._parts = parts_of(parts)
+        own = parts_of(parts)
+        self._position = Position([part for part in own if isinstance(part, Optimizer)])
+        self._parts = Parts([*own, Part("_epochs", self._position)])
+        self._parts.all.append(Generators("_generators", self._parts.gpu))  # Loading may draw.
+        Capture(self._parts, Sharing(*place())).survey()  # Refuse now what could not be kept later.
         self._attempt: int | None = None
         self._sink: Supervised | Alone
+        self._drill: Drill
         self._step = 0
-        for part in self._parts:
-            try:
-                part.state()
-            except Exception as error:
-                raise StateError(f"{part.name} cannot be kept: its state_dict fails") from error
-        # Refuse now what could not be kept later.
-        _, tensors = Capture(self._parts, Sharing(*_place()), None).survey(0)
-        self._gpu = gpus.own(tensors)
-        self._parts.append(Generators("_generators", self._gpu))  # Last: loading may draw numbers.
+        self._source: Snapshot | None = None  # Of the restore, until the loop is back there.
+        self._begun = self._in_memory = False
+        self._calls: int | None = None  # Of `batches`, in the epoch that is under way.
+
+    @property
+    def step(self) -> int:
+        """How many steps are done."""
+        return self._step
+
+    @property
+    def batch(self) -> int:
+        """Inside `batches`, the number of the batch within its epoch, from 0."""
+        return self._position.feed(self._calls - 1).taken - 1 if self._calls else 0
+
+    def restore(self, directory: Directory = None) -> int:
+        """Restore now, rather than when the loop begins, and return the step.
+
+        What the script changes after this stays. Give the loop's own `directory`.
+        """
+        if self._attempt != identity.attempt():
+            with self._loop(Settings(directory=_absolute(directory))):
+                pass
+        return self._step
 
     def steps(
         self,
         stop: int,
         every: int | None = None,
-        directory: str | os.PathLike[str] | None = None,
+        directory: Directory = None,
         *,
         save_every: int | None = None,
         keep: int = 3,
@@ -58,60 +91,162 @@ class State:
         kept there, written every `save_every` steps or by default as time goes by, and at the end.
         """
         check_counts(every=every, save_every=save_every, keep=keep, stop=stop)
-        folder = None if directory is None else Path(directory).absolute()
-        return self._run(int(stop), every, folder, save_every, keep)
+        return self._steps(int(stop), Settings(every, _absolute(directory), save_every, keep))
 
-    def _run(
+    def epochs(
         self,
         stop: int,
-        every: int | None,
-        directory: Path | None,
-        save_every: int | None,
-        keep: int,
-    ) -> Generator[int, bool | None, None]:
-        fresh = self._attempt != identity.attempt()
-        if fresh:
-            if supervisor := probe.current():
-                self._sink = Supervised(supervisor, self._parts, self._gpu)
-            else:
-                self._sink = Alone(self._parts, *_place(), self._gpu)
-        sink = self._sink
-        try:
-            in_memory = sink.open(every, directory, save_every, keep)
-            if fresh:
-                self._step = self._resume(in_memory, directory)
-                self._attempt = identity.attempt()
-                sink.begin(self._step, in_memory is not None)
-            del in_memory
+        every: int | None = None,
+        directory: Directory = None,
+        *,
+        save_every: int | None = None,
+        keep: int = 3,
+    ) -> Iterator[int]:
+        """Restore, then yield the epochs below `stop` that are still to do. See `batches`.
+
+        An epoch is done when the loop asks for the next. The other arguments are those of `steps`.
+        """
+        check_counts(every=every, save_every=save_every, keep=keep, stop=stop)
+        return self._epochs(int(stop), Settings(every, _absolute(directory), save_every, keep))
+
+    def batches(self, loader: Iterable[T]) -> Iterator[T]:
+        """Inside `epochs`: the rest of this epoch's batches. Each is a step."""
+        if self._calls is None:
+            raise StateError("state.batches belongs inside `for epoch in state.epochs(...)`")
+        if isinstance(loader, Iterator):
+            raise StateError(
+                f"state.batches cannot begin a {type(loader).__name__} again after a restart; give"
+                " it the loader itself, and take a batch's number from state.batch"
+            )
+        return self._batches(loader)
+
+    def _steps(self, stop: int, settings: Settings) -> Generator[int, bool | None, None]:
+        with self._loop(settings):
+            self._begin()
             while self._step < stop:
+                gradients.begin_step()
                 if (yield self._step):  # Sent by a callback, which learns of the end only then.
                     stop = self._step + 1
                 self._step += 1
-                sink.step_done(self._step, last=self._step == stop)
+                self._step_done(last=self._step == stop)
+
+    def _epochs(self, stop: int, settings: Settings) -> Iterator[int]:
+        position, restored = self._position, self._attempt == identity.attempt()
+        with self._loop(settings):
+            if self._step and not position.used and not self._begun:
+                raise StateError(
+                    "the saved state is of a loop over steps, and does not say which epoch it is"
+                    " in; resume it with state.steps, or give another directory"
+                )
+            position.used = True
+            if restored and self._source:
+                self._source = copy_of(self._parts, self._step, *place())
+            self._begin()
+            try:
+                while position.epoch < stop:
+                    position.begin_epoch()
+                    self._calls = 0
+                    yield position.epoch
+                    position.end_epoch()
+                    self._source = None
+                    self._between_steps(last=position.epoch == stop)
+            finally:
+                self._calls = None
+
+    def _batches(self, loader: Iterable[T]) -> Iterator[T]:
+        number = self._calls or 0
+        self._calls, resumed = number + 1, self._source is not None
+        if self._source:
+            if number != self._position.open_feed:
+                return
+            # The code at the top of the epoch has run a second time; undo what it did.
+            restore(self._parts, self._source, *place())
+            self._source = None
+        for earlier in self._position.feeds[:number]:
+            earlier.close()
+        feed = self._position.feed(number)
+        feed.open(loader)
+        # A snapshot from between the epochs has to be matched with a loader that it has not seen.
+        if samplers.may_have_state(loader) and not resumed:
+            self._between_steps()
+        for batch in feed:
+            gradients.begin_step()
+            yield batch
+            self._step += 1
+            # A resume then always has a batch to do, and the code after the loop finds its `loss`.
+            self._step_done(may_snapshot=not feed.is_at_end)
+        feed.close()
+
+    def _step_done(self, last: bool = False, may_snapshot: bool = True) -> None:
+        if may_snapshot:
+            wanted = self._drill.wants_snapshot(self._step)
+            self._sink.step_done(self._step, self._position.turn, last, wanted)
+        self._drill.step_done(self._step)
+
+    def _between_steps(self, last: bool = False) -> None:
+        self._position.turn += 1
+        self._sink.step_done(self._step, self._position.turn, last=last, wanted=True)
+
+    @contextlib.contextmanager
+    def _loop(self, settings: Settings) -> Iterator[None]:
+        fresh = self._attempt != identity.attempt()
+        if fresh:
+            supervisor, parts = probe.current(), self._parts
+            self._sink = Supervised(supervisor, parts) if supervisor else Alone(parts, *place())
+            self._drill = Drill(parts.all, getattr(self._sink, "series", None))
+        sink = self._sink
+        settings = settings._replace(directory=self._drill.directory(settings.directory))
+        try:
+            in_memory = sink.open(*settings)
+            if fresh:
+                if self._attempt is None:
+                    self._parts.begin()
+                self._resume(in_memory, settings.directory)
+                self._attempt, self._begun = identity.attempt(), False
+                self._drill.resumed(self._step)
+            elif not self._begun and not self._in_memory and settings.directory:
+                self._refuse_newer(settings.directory)
+            del in_memory
+            leftovers.drop()
+            yield
         finally:
             sink.close()
 
-    def _resume(self, in_memory: Snapshot | None, directory: Path | None) -> int:
-        rank, ranks = _place()
-        on_disk = checkpoint.newest(directory, _say) if directory and not in_memory else None
-        folder, snapshot = on_disk or (None, in_memory)
-        if snapshot is None:
-            return 0
-        try:
-            lost = restore(self._parts, snapshot, rank, ranks, self._gpu)
-        except StateError as error:
+    def _begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self._sink.begin(self._step, self._position.turn, self._in_memory)
+
+    def _refuse_newer(self, directory: Path) -> None:
+        if checkpoint.newest_step(directory) > self._step:
             raise StateError(
-                f"cannot resume from {folder or 'memory'}: {error}"
-            ) from error.__cause__
+                f"{directory} has a newer checkpoint than state.restore() has found; give that"
+                " call the same directory"
+            )
+
+    def _resume(self, in_memory: Snapshot | None, directory: Path | None) -> None:
+        rank, ranks = place()
+        on_disk = checkpoint.newest(directory, say) if directory and not in_memory else None
+        folder, snapshot = on_disk or (None, in_memory)
+        self._step, self._source, self._in_memory = 0, None, in_memory is not None
+        self._position.load_state_dict({})
+        if snapshot is None:
+            return
+        try:
+            lost = restore(self._parts, snapshot, rank, ranks)
+        except StateError as error:
+            words = f"cannot resume from {folder or 'memory'}: {error}"
+            raise StateError(words, repeats=error.repeats) from error.__cause__
+        self._step = snapshot.step
+        self._source = None if self._position.open_feed is None else snapshot
         if folder or snapshot.world_size != ranks:
-            _say(f"resuming from {folder or f'step {snapshot.step} in memory'}")
+            say(f"resuming from {folder or f'step {snapshot.step} in memory'}")
         if snapshot.world_size != ranks:
             names = ", ".join("the random generators" if name[0] == "_" else name for name in lost)
-            _say(
+            say(
                 f"it is of {snapshot.world_size} ranks, not {ranks}. Any shards were resharded, and"
                 f" other state is rank 0's. Per-rank state that could not be kept: {names}"
             )
-        return snapshot.step
 
 
 def check_counts(**counts: Any) -> None:
@@ -122,11 +257,5 @@ def check_counts(**counts: Any) -> None:
             raise ValueError(f"{name} must be a whole number, {least} or more, not {count!r}")
 
 
-def _place() -> tuple[int, int]:
-    launched = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    return launched if probe.current() else replicas.place() or launched
-
-
-def _say(text: str) -> None:
-    if _place()[0] == 0:
-        print(f"regroup: {plain(text)}", file=sys.stderr)
+def _absolute(directory: Directory) -> Path | None:
+    return None if directory is None else Path(directory).absolute()

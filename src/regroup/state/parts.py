@@ -1,24 +1,28 @@
 """The things that State keeps, each behind the same few methods."""
 
-import array
-import random
-import sys
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from regroup.comm import cuda, replicas
 from regroup.core.errors import StateError
 from regroup.core.manifest import TensorInfo
-from regroup.state import gpus
+from regroup.state import generators, gpus
+
+
+class Source(NamedTuple):
+    """Where a snapshot comes from."""
+
+    in_memory: bool
+    same_ranks: bool
 
 
 class Part:
-    """Anything with `state_dict` and `load_state_dict`."""
+    """Anything with `state_dict` and `load_state_dict`. Those have the last word."""
 
     portable = True  # Another number of ranks can use rank 0's.
+    in_place = False  # It has no such methods, and its own objects are refilled.
 
     def __init__(self, name: str, thing: Any) -> None:
         self.name = name
@@ -27,18 +31,29 @@ class Part:
     def state(self) -> Any:
         return self.thing.state_dict()
 
-    def replicated(self, state: Any, parameters: set[int]) -> list[torch.Tensor]:
-        """Those of its tensors that follow these parameters in being equal on every rank."""
+    def to_encode(self) -> Any:
+        """The same, or what `tree` turns into the same with less work."""
+        return self.state()
+
+    def begin(self) -> None:
+        """It is now as a restore will find it."""
+
+    def note_form(self) -> None:
+        """Its tensors have changed their form. StateError if a restore could not follow."""
+
+    def candidates(self, parameters: set[int]) -> list[torch.Tensor]:
+        """Those of its tensors that should be equal on all ranks if these parameters are."""
         return []
 
+    def check(self, saved: Any, source: Source) -> None:
+        """StateError if it cannot load this state, whose tensors are TensorInfos."""
+
     def targets(self, saved: Any) -> dict[str, torch.Tensor]:
-        """Check a saved state, whose tensors are TensorInfos. Returns the tensors to fill."""
-        if not any(info.shared for info, _ in _pairs(saved, saved)):
+        """Make ready for that state. Returns the tensors to fill; the others are made anew."""
+        if not any(info.shared or info.placements for info, _ in pairs(saved, saved)):
             return {}
-        pairs = _pairs(saved, self.state())
-        return {
-            i.key: torch.empty_like(t) for i, t in pairs if _fits(i, t) and replicas.is_sharded(t)
-        }
+        sharded = ((i, t) for i, t in pairs(saved, self.state()) if replicas.is_sharded(t))
+        return {info.key: torch.empty_like(own) for info, own in sharded if fits(info, own)}
 
     def load(self, state: Any) -> None:
         self.thing.load_state_dict(state)
@@ -47,103 +62,63 @@ class Part:
         return StateError(f"the saved {self.name!r} is of another model: {how}")
 
 
-class Module(Part):
-    def __init__(self, name: str, thing: Any) -> None:
-        inner, self.wrapper = replicas.unwrap(thing)
-        super().__init__(name, inner)
+class Container(Part):
+    """A dict, a list, a dataclass, a tensor or a generator."""
 
-    def state(self) -> Any:
-        return self.thing.state_dict(keep_vars=True)
+    in_place = True
 
-    def replicated(self, state: Any, parameters: set[int]) -> list[torch.Tensor]:
-        return [value for value in state.values() if id(value) in parameters]
-
-    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
-        own = self.state()
-        if not isinstance(saved, dict):
-            raise self._misfit("it is no module's state")
-        if odd := sorted(own.keys() ^ saved.keys(), key=str):
-            raise self._misfit(f"{'it lacks' if odd[0] in own else 'only it has'} {odd[0]}")
-        targets = {}
-        for key, info in saved.items():
-            if isinstance(info, TensorInfo) and not key.endswith("_extra_state"):
-                tensor = own[key]
-                whole = replicas.local_of(tensor) if replicas.is_sharded(tensor) else tensor
-                shape = tuple((tensor if info.shared else whole).shape)
-                if (info.shape, f"torch.{info.dtype}") != (shape, str(tensor.dtype)):
-                    there, here = (
-                        f"{info.dtype} {list(info.shape)}",
-                        f"{tensor.dtype} {list(shape)}",
-                    )
-                    raise self._misfit(f"{key} is {there} there, and {here} here")
-                targets[info.key] = tensor
-        return targets
-
-    def load(self, state: Any) -> None:
-        """Its tensors are in place already; this is for extra state and for hooks."""
-        self.thing.load_state_dict(replicas.with_versions(state, self.thing))
-        self.thing.zero_grad()  # A module that outlived a restart has the failed step's.
-
-
-class Optimizer(Part):
-    def replicated(self, state: Any, parameters: set[int]) -> list[torch.Tensor]:
-        return [
-            value
-            for parameter, values in self.thing.state.items()
-            if id(parameter) in parameters
-            for value in values.values()
-            if isinstance(value, torch.Tensor)
-        ]
-
-    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
-        groups = saved.get("param_groups", ()) if isinstance(saved, dict) else ()
-        sizes = [[len(group["params"]) for group in of] for of in (groups, self.thing.param_groups)]
-        if sizes[0] != sizes[1]:
-            raise self._misfit(f"its groups have {sizes[0]} parameters, and these {sizes[1]}")
-        targets = {}
-        for parameter, values in self._by_parameter(saved):
-            for info in values.values():
-                if isinstance(info, TensorInfo) and info.shape and replicas.is_sharded(parameter):
-                    like = parameter if info.shared else replicas.local_of(parameter)
-                    if info.shape == tuple(like.shape):
-                        dtype = getattr(torch, info.dtype)
-                        targets[info.key] = torch.empty_like(parameter, dtype=dtype).detach()
-        return targets
-
-    def load(self, state: Any) -> None:
-        self.thing.load_state_dict(state)
-        # torch has cast each to its parameter's dtype, which would cost float32 moments their bits.
-        for parameter, values in self._by_parameter(state):
-            loaded = self.thing.state[parameter]
-            for name, value in values.items():
-                if isinstance(value, torch.Tensor) and loaded[name].dtype != value.dtype:
-                    loaded[name] = value.to(loaded[name].device)
-
-    def _by_parameter(self, saved: Any) -> list[tuple[torch.Tensor, Any]]:
-        pairs = zip(saved["param_groups"], self.thing.param_groups, strict=True)
-        return [
-            (parameter, saved["state"][number])
-            for theirs, ours in pairs
-            for number, parameter in zip(theirs["params"], ours["params"], strict=True)
-            if number in saved["state"]
-        ]
-
-
-class Dict(Part):
     def state(self) -> Any:
         return self.thing
 
+    def check(self, saved: Any, source: Source) -> None:
+        if isinstance(self.thing, torch.Tensor):
+            if not (isinstance(saved, TensorInfo) and fits(saved, self.thing)):
+                raise self._misfit("it is no tensor of this shape and dtype")
+        elif isinstance(self.thing, dict) != isinstance(saved, dict):
+            raise self._misfit(f"it is a {type(saved).__name__}")
+
     def targets(self, saved: Any) -> dict[str, torch.Tensor]:
-        """A tensor that still fits is filled, so that other references to it hold."""
-        if not isinstance(saved, dict):
-            raise self._misfit("it is no dict")
-        pairs = [(info, own) for info, own in _pairs(saved, self.thing) if _fits(info, own)]
-        # One tensor at two places, as in `[zeros] * 2`, cannot take two values.
-        uses = Counter(id(own) for info, own in pairs if not info.same_as)
-        return {info.key: own for info, own in pairs if uses[id(own)] < 2}
+        return {saved.key: self.thing} if isinstance(saved, TensorInfo) else {}
 
     def load(self, state: Any) -> None:
-        _refill(self.thing, state, set())
+        if state is not self.thing:
+            raise self._misfit(f"this {type(self.thing).__name__} cannot take what it holds")
+
+
+class Absent(Part):
+    """A part that only other ranks have."""
+
+    def state(self) -> None:
+        return None
+
+    def check(self, saved: Any, source: Source) -> None:
+        if saved is not None and source.same_ranks:
+            raise StateError(f"{self.name} is None, and this rank has saved one")
+
+    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
+        return {}
+
+    def load(self, state: Any) -> None:
+        pass
+
+
+class Form(Part):
+    """What a module's or an optimizer's `state_dict` leaves out. It is restored ahead of that."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__(f"_form_{owner.name}", owner)
+
+    def state(self) -> Any:
+        return self.thing.form()
+
+    def check(self, saved: Any, source: Source) -> None:
+        self.thing.saved_form = saved
+
+    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
+        return dict(self.thing.form_targets(saved))
+
+    def load(self, state: Any) -> None:
+        self.thing.saved_form = state
 
 
 class StatefulLoader(Part):
@@ -160,101 +135,54 @@ class StatefulLoader(Part):
 
 
 class Generators(Part):
-    """Its `thing` is the rank's own GPU."""
+    """Its `thing` is the rank's own GPU, if that is known."""
 
     portable = False
 
     def state(self) -> Any:
-        version, words, gauss = random.getstate()
-        state: dict[str, Any] = {"python": (version, array.array("I", words).tobytes(), gauss)}
-        state["torch"] = torch.get_rng_state()
-        if numpy_random := sys.modules.get("numpy.random"):
-            state["numpy"] = numpy_random.get_state(legacy=False)
+        state = {name: generators.get(each) for name, each in generators.shared().items()}
         if devices := cuda.devices():
-            state["gpu"] = self.thing
-            state["gpus"] = {device: torch.cuda.get_rng_state(device) for device in devices}
+            state["gpu"] = self._gpu()
+            state["gpus"] = {
+                at: generators.to_bytes(torch.cuda.get_rng_state(at)) for at in devices
+            }
         return state
 
     def load(self, state: Any) -> None:
-        version, words, gauss = state["python"]
-        random.setstate((version, tuple(array.array("I", words)), gauss))
-        torch.set_rng_state(state["torch"])
         if "numpy" in state:
-            import numpy
-
-            numpy.random.set_state(state["numpy"])
+            import numpy.random  # noqa: F401
+        for name, each in generators.shared().items():
+            if name in state:
+                generators.put(each, state[name])
         for index, words in state.get("gpus", {}).items():
-            if (device := gpus.counterpart(index, state["gpu"], self.thing)) is not None:
-                torch.cuda.set_rng_state(words, device)
-        if "cuda" in state and torch.cuda.is_available():  # As the first release wrote it.
+            if (device := gpus.counterpart(index, state["gpu"], self._gpu())) is not None:
+                torch.cuda.set_rng_state(generators.to_tensor(words), device)
+        if "cuda" in state and torch.cuda.is_available():  # Format 1.
             torch.cuda.set_rng_state(state["cuda"])
+
+    def _gpu(self) -> int | None:
+        return gpus.own(()) if self.thing is None else int(self.thing)
 
 
 class Buckets(Part):
     """Not the user's, and of no use to a model that is no longer wrapped."""
 
 
-def parts_of(things: Mapping[str, Any]) -> list[Part]:
-    """In the order of their restoring."""
-    parts = [_part(name, thing) for name, thing in things.items()]
-    buckets = [
-        Buckets(f"_buckets_{part.name}", replicas.GradientOrder(part.wrapper))
-        for part in parts
-        if isinstance(part, Module) and part.wrapper
-    ]
-    return [*buckets, *parts]
-
-
-def _part(name: str, thing: Any) -> Part:
-    if name.startswith("_") or name == "ranks":
-        raise StateError(f"the name {name!r} is kept for regroup's own use; choose another")
-    if isinstance(thing, torch.nn.Module):
-        return Module(name, thing)
-    if isinstance(thing, torch.optim.Optimizer):
-        return Optimizer(name, thing)
-    if replicas.is_stateful_loader(thing):
-        return StatefulLoader(name, thing)
-    if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
-        return Part(name, thing)
-    if isinstance(thing, dict):
-        return Dict(name, thing)
-    loader = isinstance(thing, torch.utils.data.DataLoader)
-    mend = "pass regroup.Batches(loader) instead" if loader else "put a plain value in a dict"
-    raise StateError(
-        f"{name} cannot be kept: a {type(thing).__qualname__} has no state_dict and"
-        f" load_state_dict; {mend}"
-    )
-
-
-def _pairs(saved: Any, own: Any) -> Iterator[tuple[TensorInfo, Any]]:
+def pairs(saved: Any, own: Any) -> Iterator[tuple[TensorInfo, Any]]:
     """Each saved tensor, and what stands in its place now."""
     if isinstance(saved, TensorInfo):
         yield saved, own
     elif isinstance(saved, dict) and isinstance(own, dict):
         for key in saved.keys() & own.keys():
-            yield from _pairs(saved[key], own[key])
+            yield from pairs(saved[key], own[key])
     elif isinstance(saved, list | tuple) and isinstance(own, list | tuple):
         for pair in zip(saved, own, strict=False):
-            yield from _pairs(*pair)
+            yield from pairs(*pair)
 
 
-def _fits(info: TensorInfo, own: Any) -> bool:
+def fits(info: TensorInfo, own: Any) -> bool:
+    if not isinstance(own, torch.Tensor) or torch.nn.parameter.is_lazy(own):
+        return False
+    whole = replicas.local_of(own) if replicas.is_sharded(own) and not info.shared else own
     form = (info.shape, f"torch.{info.dtype}")
-    return isinstance(own, torch.Tensor) and form == (tuple(own.shape), str(own.dtype))
-
-
-def _refill(own: Any, saved: Any, filled: set[int]) -> Any:
-    """The saved value, in the script's own dicts and lists where it has them."""
-    if id(own) in filled:
-        return saved
-    filled.add(id(own))
-    if isinstance(own, dict) and isinstance(saved, dict):
-        items = {key: _refill(own.get(key), value, filled) for key, value in saved.items()}
-        own.clear()
-        for key, value in items.items():
-            own[key] = value
-        return own
-    if isinstance(own, list) and isinstance(saved, list):
-        own[:] = [*map(_refill, own, saved, [filled] * len(own)), *saved[len(own) :]]
-        return own
-    return saved
+    return own.layout is torch.strided and form == (tuple(whole.shape), str(own.dtype))

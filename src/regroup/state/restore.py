@@ -1,124 +1,135 @@
 """From a snapshot, in memory or on disk and of any number of ranks, back into the parts."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
-import torch
-
-from regroup.comm import replicas
 from regroup.core.errors import StateError
-from regroup.core.manifest import Manifest, Piece, TensorInfo, overlap, pieces_by_tensor
+from regroup.core.manifest import Manifest, TensorInfo
 from regroup.core.text import error_line
-from regroup.state import gpus, tree
-from regroup.state.parts import Buckets, Part
+from regroup.process import memory
+from regroup.state import tree
+from regroup.state.capture import Capture, Parts, tensor_in
+from regroup.state.layout import keys_of
+from regroup.state.parts import Absent, Buckets, Part, Source, fits
+from regroup.state.placing import Placing, Snapshot
+from regroup.state.rebuild import Decoder
+
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+
+Needed = list[tuple[TensorInfo, str]]  # Each with the place that it began at.
 
 
-class Snapshot(NamedTuple):
-    world_size: int
-    manifests: Mapping[int, Manifest]  # By rank: all from disk, and from memory those needed.
-    read: Callable[[int, Piece, torch.dtype], torch.Tensor]  # A piece of that rank's.
-
-    @property
-    def step(self) -> int:
-        return next(iter(self.manifests.values())).step
-
-
-class _Copy(NamedTuple):
-    rank: int
-    piece: Piece
-    source: tuple[slice, ...]
-    target: torch.Tensor
-
-
-def restore(
-    parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int, gpu: int | None
-) -> list[str]:
+def restore(parts: Parts, snapshot: Snapshot, rank: int, ranks: int) -> list[str]:
     """All is checked before anything is changed. Returns the parts that could not be kept."""
     try:
-        return _restore(parts, snapshot, rank, ranks, gpu)
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-    ) as error:
+        return _restore(parts, snapshot, rank, ranks)
+    except _MALFORMED as error:
         words = error_line(error)
         raise StateError(f"it is malformed, or a part cannot load it ({words})") from error
 
 
-def _restore(
-    parts: Sequence[Part], snapshot: Snapshot, rank: int, ranks: int, gpu: int | None
-) -> list[str]:
-    same_ranks = snapshot.world_size == ranks
-    home = rank if same_ranks else 0
+def _restore(parts: Parts, snapshot: Snapshot, rank: int, ranks: int) -> list[str]:
+    source = Source(snapshot.in_memory, snapshot.world_size == ranks)
+    home = rank if source.same_ranks else 0
     manifest = snapshot.manifests[home]
     theirs = {name for name in manifest.parts if not name.startswith("_")}
-    ours = {part.name for part in parts if not part.name.startswith("_")}
+    ours = {part.name for part in parts.all if not part.name.startswith("_")}
     if theirs != ours:
         raise StateError(f"the saved state has the parts {sorted(theirs)}, and this {sorted(ours)}")
-    present = [part for part in parts if part.name in manifest.parts]
-    usable = [p for p in present if same_ranks or (p.portable and not isinstance(p, Buckets))]
-    pieces = pieces_by_tensor(snapshot.manifests)
+    order = list(manifest.parts)
+    present = [part for part in parts.all if part.name in manifest.parts]
+    usable = [p for p in present if source.same_ranks or (p.portable and type(p) is not Buckets)]
+    # Containers refer to each other's objects, and so are read in the order of their writing.
+    containers = iter(sorted((p for p in usable if p.in_place), key=lambda p: order.index(p.name)))
+    usable = [next(containers) if part.in_place else part for part in usable]
+    placing = Placing(snapshot, home, source.same_ranks, parts.gpu)
+    plans = _check(usable, manifest, placing, source)
 
-    tensors: dict[str, torch.Tensor] = {}
-    copies: list[_Copy] = []
-    for part in usable:
-        needed: list[TensorInfo] = []
+    objects = dict((parts.origins or {}).values())
+    objects |= {tree.label_of((part.name,)): part.thing for part in usable if part.in_place}
+    referred_to = {key for info in manifest.tensors for key in (info.same_as, info.storage)}
 
-        def info_of(number: int, needed: list[TensorInfo] = needed) -> TensorInfo:
-            needed.append(manifest.tensors[number])
-            return needed[-1]
+    def tensor(number: int, _: str) -> Any:
+        return placing.placed[manifest.tensors[number].key]
 
-        targets = part.targets(tree.decode(manifest.parts[part.name], info_of))
-        for info in needed:
-            target, twin = targets.get(info.key), tensors.get(info.same_as)
-            if twin is not None and (target is None or target is twin):
-                tensors[info.key] = twin
-                continue
-            found = pieces.get((info.same_as or info.key, None if info.shared else home), [])
-            if target is None:
-                target = _new(info, found, gpus.device_for(info, manifest.gpu, gpu))
-            elif replicas.is_sharded(target) and not (info.shared or same_ranks):
-                raise StateError(
-                    f"{info.key} was not sharded over the whole job, and cannot be resharded;"
-                    f" resume with {snapshot.world_size} ranks"
-                )
-            tensors[info.key] = target
-            copies += _plan(info, target, found)
-
-    with torch.no_grad():
-        for copy in copies:
-            copy.target.copy_(snapshot.read(copy.rank, copy.piece, copy.target.dtype)[copy.source])
-    for part in usable:
-        part.load(
-            tree.decode(manifest.parts[part.name], lambda n: tensors[manifest.tensors[n].key])
-        )
-    return [part.name for part in present if not (same_ranks or part.portable)]
+    of_containers = Decoder(tensor, objects)
+    for part, saved, needed in plans:
+        _place(placing, needed, part.targets(saved), objects, manifest.format > 1)
+        decoder = of_containers if part.in_place else Decoder(tensor)
+        part.load(_decode(decoder, part, manifest))
+        # The part may have copied them, and a later one may have to share its memory.
+        if not part.in_place and (manifest.format == 1 or _any_of(needed, referred_to)):
+            infos, found = {info.key: info for info, _ in needed}, parts.tensors_of(part)
+            for key, (live, _) in zip(keys_of(found), found, strict=True):
+                if key in infos and fits(infos[key], live):
+                    placing.note(infos[key], live)
+    return [part.name for part in present if not (source.same_ranks or part.portable)]
 
 
-def _new(info: TensorInfo, pieces: list[tuple[int, Piece]], device: str) -> torch.Tensor:
-    """No larger than what was saved of it, whatever its shape claims."""
-    if min(info.shape, default=0) < 0 or math.prod(info.shape) > sum(p.length for _, p in pieces):
-        raise StateError(f"the saved {info.key} is not whole: did the ranks keep different state?")
-    return torch.empty(info.shape, dtype=tree.dtype_named(info.dtype), device=device)
+def _check(
+    parts: list[Part], manifest: Manifest, placing: Placing, source: Source
+) -> list[tuple[Part, Any, Needed]]:
+    plans, needed = [], Needed()
+
+    def info_of(number: int, origin: str) -> TensorInfo:
+        placing.check(manifest.tensors[number])
+        needed.append((manifest.tensors[number], origin))
+        return manifest.tensors[number]
+
+    of_containers = Decoder(info_of)
+    for part in parts:
+        if isinstance(part, Absent):
+            part.check(None if manifest.parts[part.name] == _NONE else part, source)
+            continue
+        if manifest.parts[part.name] == _NONE and part.state() is not None:
+            raise StateError(f"the saved {part.name} is None")
+        saved = _decode(of_containers if part.in_place else Decoder(info_of), part, manifest)
+        part.check(saved, source)
+        plans.append((part, saved, needed.copy()))
+        needed.clear()
+    return plans
 
 
-def _plan(info: TensorInfo, target: torch.Tensor, pieces: list[tuple[int, Piece]]) -> list[_Copy]:
-    offsets = None
-    if replicas.is_sharded(target):
-        target, offsets, _ = replicas.shard_of(target)
-        if offsets is None and info.shared:
-            raise StateError(f"{info.key} is sharded over only some ranks here, unlike when saved")
-    box = offsets if offsets and info.shared else (0,) * target.dim()
-    distinct = {(piece.offsets, piece.shape): (rank, piece) for rank, piece in pieces}
-    copies = [
-        _Copy(rank, piece, common[0], target.detach()[common[1]])
-        for rank, piece in distinct.values()
-        if (common := overlap(piece, box, tuple(target.shape)))
-    ]
-    if sum(copy.target.numel() for copy in copies) != math.prod(target.shape):
-        raise StateError(f"the saved {info.key} is not whole: did the ranks keep different state?")
-    return copies
+_NONE = tree.encode(None, (), lambda *_: 0)
+
+
+def _decode(decoder: Decoder, part: Part, manifest: Manifest) -> Any:
+    unmarked = part.in_place and manifest.format == 1
+    return decoder.decode(manifest.parts[part.name], (part.name,), unmarked)
+
+
+def _any_of(needed: Needed, keys: set[str]) -> bool:
+    return any(info.key in keys for info, _ in needed)
+
+
+def _place(
+    placing: Placing,
+    needed: Needed,
+    targets: dict[str, Any],
+    objects: dict[str, Any],
+    has_flags: bool,
+) -> None:
+    """The script's own tensors first, since new ones may be views of them."""
+    for info, origin in needed:
+        own = objects.get(origin)
+        if info.key in targets:
+            placing.use(info, targets[info.key])
+        elif own is not None and fits(info, own) and placing.is_free(info, own):
+            placing.use(info, own)
+            if own.is_leaf and own.requires_grad != info.requires_grad and has_flags:
+                own.requires_grad_(info.requires_grad)
+    for info, _ in needed:
+        if info.key not in placing.placed:
+            placing.make(info)
+
+
+def copy_of(parts: Parts, step: int, rank: int, ranks: int) -> Snapshot:
+    """Of the parts as they are now, for this rank alone."""
+    buffers: list[bytearray] = []
+
+    def allocate(needed: int, _: int) -> bytearray:
+        buffers.append(bytearray(needed))
+        return buffers[0]
+
+    Capture(parts, None).take(step, 0, allocate)
+    manifests = {rank: memory.get_manifest(buffers[0])}
+    return Snapshot(ranks, manifests, lambda _, *piece: tensor_in(buffers[0], *piece), True)

@@ -1,13 +1,14 @@
 """A loop's snapshots under `regroup run`: in the agent's memory, by its ledger's Grants."""
 
 import contextlib
+import functools
 import mmap
 import os
 import queue
 import statistics
+import sys
 import time
 from collections import deque
-from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,25 +18,25 @@ from regroup.core import ledger
 from regroup.core import messages as m
 from regroup.core.errors import StateError, WaitTimeout
 from regroup.core.manifest import Manifest
+from regroup.core.text import one_line
 from regroup.process import memory, signals
-from regroup.state.capture import Capture, tensor_in
-from regroup.state.parts import Part
-from regroup.state.restore import Snapshot
+from regroup.state.capture import Capture, Parts, Taken, tensor_in
+from regroup.state.placing import Snapshot
 from regroup.worker.probe import Probe
 
 _LOOK_S = 0.05
 _PEERS_S = 3600.0
+_FALSE_ALARMS = 2  # After so many, every snapshot compares all.
 
 
 class Supervised:
     """One State's, for one attempt."""
 
-    def __init__(self, probe: Probe, parts: Sequence[Part], gpu: int | None) -> None:
+    def __init__(self, probe: Probe, parts: Parts) -> None:
         self._probe = probe
-        self._gpu = gpu
         self._parts = parts
         self._capture: Capture
-        self._series, self._answers = probe.new_series()
+        self.series, self._answers = probe.new_series()
         self._loops = 0
         self._grant: ledger.Grant | None = ledger.Grant(None, None)  # None: one is on its way.
         self._opened: m.Opened
@@ -43,6 +44,10 @@ class Supervised:
         self._every: int | None = None
         self._save_every: int | None = None
         self._voted_step, self._voted_at = 0, 0.0
+        self._voted = ledger.Vote(0)
+        self._saved_step = 0
+        self._void = ""  # Why the last vote came to nothing.
+        self._false_alarms = 0
         self._growing_s = 0.0
         self._pauses_s: deque[float] = deque(maxlen=16)
 
@@ -60,60 +65,73 @@ class Supervised:
         whole = self._await_grant().whole
         if self._loops > 1:
             return None
-        self._capture = Capture(self._parts, self._opened.sharing, self._gpu)
+        self._capture = Capture(self._parts, self._opened.sharing)
         if whole is None:
             return None
         self._voted_step, self._voted_at = whole.step, time.monotonic()
         shares = self._opened.shares
-        buffers = {share.rank: memory.view(share.path) for share in shares}
+        readers = {share.rank: memory.Reader(share.path) for share in shares}
         return Snapshot(
             self._opened.world_size,
-            {share.rank: _usable(buffers[share.rank], share.full) for share in shares},
-            lambda rank, piece, dtype: tensor_in(buffers[rank], piece, dtype),
+            {share.rank: _usable(readers[share.rank].mapping, share.full) for share in shares},
+            lambda rank, piece, dtype: tensor_in(readers[rank].mapping, piece, dtype),
+            in_memory=True,
+            readers=readers,
         )
 
-    def begin(self, step: int, in_memory: bool) -> None:
+    def begin(self, step: int, turn: int, in_memory: bool) -> None:
         """Keep a state that came from elsewhere, so that no restart has to look further."""
-        whole = self._await_grant().whole
+        whole, self._saved_step = self._await_grant().whole, step
         if whole is None or whole.foreign:
-            self._vote(step, saved=not in_memory)
+            self._vote(ledger.Vote(step, turn=turn, saved=not in_memory))
 
-    def step_done(self, step: int, last: bool) -> None:
-        save = self._save_every is not None and step % self._save_every == 0
+    def step_done(self, step: int, turn: int, last: bool = False, wanted: bool = False) -> None:
+        if self._every is None or self._voted.checksums:
+            self._await_grant()
+        every = self._save_every
+        save = every is not None and step // every > self._saved_step // every
+        save |= bool(self._void) and self._voted.save
         if self._every is not None:
             due = step % self._every == 0
         else:
             due = step - self._voted_step >= self._await_grant().interval
-        if due or save or last:
-            self._vote(step, save=save, last=last)
-        if last:
-            self._await_grant()
+        vote = ledger.Vote(step, turn=turn, save=save, last=last)
+        if due or last or wanted or self._void == "unequal" or (save and not self._void):
+            self._saved_step = step
+            self._vote(vote)
+        while last and self._await_grant().void == "unequal":
+            self._vote(vote)
 
     def close(self) -> None:
         # An abandoned loop may be collected only in a later attempt, where its name is another's.
-        if self._probe.is_current(self._answers):
-            self._probe.send(m.AboutState(self._series, ledger.Close()))
+        if not sys.is_finalizing() and self._probe.is_current(self._answers):
+            self._probe.send(m.AboutState(self.series, ledger.Close()))
 
-    def _vote(self, step: int, **marks: bool) -> None:
+    def _vote(self, vote: ledger.Vote) -> None:
         slot = self._await_grant().slot
         if slot is None:
             return
-        began, steps = time.monotonic(), step - self._voted_step
-        self._growing_s, unable, bound = 0.0, "", False
+        began, steps = time.monotonic(), vote.step - self._voted_step
+        thorough = vote.last or bool(self._void) or self._false_alarms >= _FALSE_ALARMS
+        self._growing_s, self._void, taken = 0.0, "", Taken(False, {}, False)
         try:
-            bound = self._capture.take(
-                step, lambda needed, wanted: self._slot(slot, needed, wanted)
-            )
+            slot_for = functools.partial(self._slot, slot)
+            taken = self._capture.take(vote.step, vote.turn, slot_for, thorough)
         except OSError as error:
             unable = f"there is too little memory for two copies of the state ({error.strerror})"
+            vote = replace(vote, unable=unable)
+        except StateError as error:
+            vote = replace(vote, unable=one_line(str(error)), passing=True)
         # Only now: the copy has waited for the device, and an abort sets the flag before all else.
         flag.check()
         now = time.monotonic()
         step_s = (began - self._voted_at) / steps if self._voted_at and steps else 0.0
-        self._pauses_s.append(now - began - self._growing_s)
+        if not taken.thorough or self._false_alarms >= _FALSE_ALARMS or not self._pauses_s:
+            self._pauses_s.append(now - began - self._growing_s)
         pause_s = statistics.fmean(self._pauses_s)
-        self._tell(ledger.Vote(step, pause_s, step_s, unable=unable, bound=bound, **marks))
-        self._voted_step, self._voted_at = step, now
+        self._voted = replace(vote, pause_s=pause_s, step_s=step_s, **taken._asdict())
+        self._tell(self._voted)
+        self._voted_step, self._voted_at = vote.step, now
 
     def _slot(self, slot: int, needed: int, wanted: int) -> mmap.mmap:
         if not self._slots or len(self._slots[slot].buffer) < needed:
@@ -124,7 +142,7 @@ class Supervised:
 
     def _tell(self, message: ledger.Open | ledger.Vote) -> None:
         self._grant = None
-        self._probe.send(m.AboutState(self._series, message))
+        self._probe.send(m.AboutState(self.series, message))
 
     def _await_grant(self) -> ledger.Grant:
         waited_s = 0.0  # Counted, since a clock would run on while the job is suspended.
@@ -139,8 +157,13 @@ class Supervised:
                 answer = self._answers.get(timeout=_LOOK_S)
                 if answer.refusal:
                     self._grant = ledger.Grant(None, None)
-                    raise StateError(answer.refusal)
+                    raise StateError(answer.refusal, repeats=False)
                 self._grant, self._opened = answer.grant, answer.opened or self._opened
+                if answer.grant.void:
+                    self._void = answer.grant.void
+                    self._capture.keep_apart(answer.grant.unequal)
+                    self._false_alarms += self._void == "unequal" and not answer.grant.unequal
+                    self._false_alarms -= bool(answer.grant.unequal and self._false_alarms)
         return self._grant
 
 

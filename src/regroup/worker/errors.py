@@ -11,6 +11,7 @@ from regroup.comm import flag
 from regroup.comm.notes import notes
 from regroup.core import device_faults, stacks
 from regroup.core.device_faults import DeviceFault
+from regroup.core.errors import StateError
 from regroup.core.evidence import Raised, nature_of
 from regroup.core.text import MAX_TRACEBACK, clip, one_line, words_of
 
@@ -58,6 +59,7 @@ def describe(error: BaseException, at: float) -> Raised | None:
         handling=summarise(chain[foreign - 1]) if foreign else None,
         own_error=natures[-1] == "own" and not leaving and not renamed,
         device=device,
+        repeats=isinstance(error, StateError) and error.repeats and not notes.outlived,
     )
 
 

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from regroup.comm import block, cuda, device_groups, flag, groups, slate, spoiled, stores
+from regroup.comm.notes import notes
 from regroup.comm.waiting import to_seconds
 from regroup.core import device_faults
 from regroup.core import messages as m
@@ -126,6 +127,7 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
             if has_tensors and spoiled.has_aborted() and not supervisor.has_state:
                 print(f"regroup: {_OUTLIVED}", file=sys.stderr)
             slate.end_loaders()
+            notes.on_restarting()
             errors.release_frames(error)
         start = _park(supervisor, retired)
         os.environb.update(start.environment)

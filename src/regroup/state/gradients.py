@@ -1,0 +1,78 @@
+"""The gradients that one step leaves for a later one, as when a script accumulates them."""
+
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from regroup.comm import replicas
+from regroup.core.manifest import TensorInfo
+from regroup.state.parts import fits
+
+Parameters = Mapping[str, torch.Tensor]
+
+_MAX_OPTIMIZERS = 100  # Outside a loop, nothing forgets them.
+_stepped: dict[int, list[dict[str, Any]]] = {}  # The groups of each optimizer that has stepped.
+
+
+def begin_step() -> None:
+    _watch_optimizers()
+    _stepped.clear()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    def note(optimizer: Any, *_: object) -> None:
+        if len(_stepped) < _MAX_OPTIMIZERS:
+            _stepped[id(optimizer)] = optimizer.param_groups
+
+    register_optimizer_step_post_hook(note)
+
+
+class Gradients:
+    """Those that an optimizer has just used are not kept: the next step clears them."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._old = {name: _mark(parameter.grad) for name, parameter in parameters.items()}
+        self._first: weakref.ref[torch.Tensor] | None = None
+
+    def state(self, parameters: Parameters) -> dict[str, Any]:
+        used = {id(p) for groups in _stepped.values() for g in groups for p in g["params"]}
+        unused = ((name, p.grad) for name, p in parameters.items() if id(p) not in used)
+        kept = {name: g for name, g in unused if g is not None and _mark(g) != self._old.get(name)}
+        present = ((name, p) for name, p in parameters.items() if p.grad is not None)
+        first = next(present, None)
+        zeroed = (
+            [first[0], *(name for name, _ in present)] if first and self._is_zeroed(*first) else ()
+        )
+        return {"kept": kept, "zeroed": "\n".join(zeroed)}
+
+    def targets(self, saved: Any, parameters: Parameters) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, info in saved.get("kept", {}).items():
+            if isinstance(info, TensorInfo) and fits(info, parameters.get(name)):
+                yield info.key, torch.empty_like(parameters[name]).detach()
+
+    def load(self, state: Any, parameters: Parameters) -> None:
+        """A parameter that has outlived a restart has the failed step's."""
+        kept, zeroed = state.get("kept", {}), set(state.get("zeroed", "").split("\n"))
+        for name, parameter in parameters.items():
+            zeros = name in zeroed and name not in kept
+            parameter.grad = torch.zeros_like(parameter).detach() if zeros else kept.get(name)
+        self._old = {}
+
+    def _is_zeroed(self, name: str, parameter: torch.Tensor) -> bool:
+        """Rather than dropped, as far as this one shows. An optimizer then updates a parameter that
+        a step has not used, while it would skip one with no gradient.
+        """
+        gradient, before = parameter.grad, self._first
+        if gradient is None or gradient.is_sparse or _mark(gradient) == self._old.get(name):
+            return False
+        self._first = weakref.ref(gradient)
+        return before is None or before() is gradient
+
+
+def _mark(gradient: torch.Tensor | None) -> object:
+    return gradient is not None and (id(gradient), *replicas.versions([gradient]))

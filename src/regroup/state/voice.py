@@ -1,0 +1,19 @@
+"""Which rank this is, and lines that only one rank prints."""
+
+import os
+import sys
+
+from regroup.comm import replicas
+from regroup.core.text import plain
+from regroup.worker import probe
+
+
+def place() -> tuple[int, int]:
+    """This rank and the world's size."""
+    launched = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    return launched if probe.current() else replicas.place() or launched
+
+
+def say(text: str, on_any_rank: bool = False) -> None:
+    if on_any_rank or place()[0] == 0:
+        print(f"regroup: {plain(text)}", file=sys.stderr)
