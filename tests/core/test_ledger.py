@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from regroup.core import ledger as book
 from regroup.core.manifest import Piece, overlap, share_out
+from regroup.core.replication import name_of
 
 RANKS = 3
 
@@ -18,6 +19,7 @@ class World:
         self.ledger = book.Ledger(RANKS)
         self.slots = [[None, None] for _ in range(RANKS)]
         self.attempt, self.disk, self.reading, self.published = -1, [], None, []
+        self.drifting, self.voted = set(), {}
         self.restart()
 
     def restart(self):
@@ -28,7 +30,7 @@ class World:
 
     def life(self, rank):
         self.inboxes[rank].append(book.Open(1, b"folder", timed_saves=False))
-        step = None
+        step, apart = None, False
         while True:
             while rank not in self.grants:
                 yield
@@ -45,7 +47,13 @@ class World:
             yield
             self.slots[rank][grant.slot] = (step, self.attempt)
             yield
-            self.inboxes[rank].append(book.Vote(step, save=step % 2 == 0))
+            apart = apart or bool(grant.unequal)
+            checksums = {} if apart else {name_of("weight", ""): int(rank in self.drifting)}
+            vote = book.Vote(
+                step, save=step % 2 == 0, checksums=checksums, thorough=bool(grant.void)
+            )
+            self.voted[step, self.attempt, rank] = checksums
+            self.inboxes[rank].append(vote)
 
     def feed(self, event):
         self.ledger, actions = book.decide(self.ledger, event, 1.0)
@@ -70,13 +78,17 @@ class World:
         elif name == "kill":
             self.ranks[rank], self.inboxes[rank] = iter(()), []
             self.feed(book.Gone(rank))
+        elif name == "drift":
+            self.drifting ^= {rank}
         elif name == "restart":
             self.restart()
         elif name == "kill writer" and self.reading:
             self.reading = None
             self.feed(book.WriterLost())
         if whole := self.ledger.whole:
-            [(step, _)] = {slots[whole.slot] for slots in self.slots}
+            [(step, attempt)] = {slots[whole.slot] for slots in self.slots}
+            first, *others = (self.voted[step, attempt, rank] for rank in range(RANKS))
+            assert all(other == first for other in others), "one copy is kept of what differs"
             assert step == whole.step >= max(self.published, default=0)
             self.published.append(step)
 
@@ -95,7 +107,9 @@ class World:
 
 
 NAMES = (
-    ["act"] * 6 + ["deliver", "all", "write"] * 3 + ["kill", "restart", "restart", "kill writer"]
+    ["act"] * 6
+    + ["deliver", "all", "write"] * 3
+    + ["kill", "restart", "restart", "kill writer", "drift"]
 )
 
 
@@ -124,6 +138,16 @@ def test_a_kill_at_every_point_of_a_run_leaves_the_newest_whole_step_for_the_dis
             while world.reading:
                 world.write()
             assert world.disk[-1] == world.ledger.whole.step > 2
+
+
+def test_snapshots_go_on_once_ranks_keep_their_own_of_what_differs():
+    world = World()
+    for move in [("all", 0)] * 3 + [("drift", 1)]:
+        world.move(*move)
+    before = world.ledger.whole.step
+    for _ in range(12):
+        world.move("all", 0), world.move("write", 0)
+    assert world.ledger.whole.step > before + 3
 
 
 def test_the_default_interval_costs_under_two_percent():

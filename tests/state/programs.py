@@ -209,6 +209,7 @@ class Program:
         self.evaluates_at, self.drifts_at = plan.randrange(20), plan.randrange(30)
         assigns = plan.random() < 0.5
         self.average = Average(self.net, assigns) if RANK == 0 else None
+        self.offset = 0
         self.loader, self.by_epochs = new_loader(plan), plan.random() < 0.5
         self.constant, self.held = torch.ones(2), [[], torch.ones(2), Record(0, [])]
         self.notes = {"from a constant": self.constant, "held": list(self.held), "seen": []}
@@ -245,7 +246,9 @@ class Program:
         if step % self.accumulates == 0:
             self.optimizer.zero_grad(set_to_none=not self.zeroes)
             self.net.zero_grad(set_to_none=not self.zeroes)
-        (self.model(batch) * self.scale - self.constant.sum()).square().mean().backward()
+        (
+            self.model(batch + self.offset) * self.scale - self.constant.sum()
+        ).square().mean().backward()
         if (step + 1) % self.accumulates == 0:
             self.optimizer.step()
         self.average and self.average.update()
@@ -269,7 +272,8 @@ class Program:
             self.loader.sampler.set_epoch(epoch)
 
     def top_of_epoch(self):
-        self.notes["seen"].append(random.random())
+        self.offset = random.random()
+        self.notes["seen"].append(self.offset)
 
     def run_plainly(self):
         step = 0

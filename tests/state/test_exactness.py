@@ -177,3 +177,47 @@ def test_the_example_has_the_weights_of_its_plain_loop(jobs):
     broken = run(jobs, example, *sizes, PET_INJECT="kill:step=8").ends(0)
     assert count == 1 and broken.incident["injected"]
     assert broken.out.splitlines()[-1] == unbroken.out.splitlines()[-1]
+
+
+ACCUMULATING = """
+import contextlib
+from torch.distributed.fsdp import fully_shard
+net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+model = fully_shard(net) if "fsdp" in sys.argv else nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.Adam(model.parameters())
+torch.manual_seed(RANK)
+state = regroup.State(model=model, optimizer=optimizer)
+for epoch in state.epochs(2, every=1):
+    for batch in state.batches(torch.randn(6, 5, 4)):
+        syncs = state.batch % 3 == 2
+        if "fsdp" in sys.argv:
+            model.set_requires_gradient_sync(syncs)
+        with contextlib.nullcontext() if syncs or "fsdp" in sys.argv else model.no_sync():
+            model(batch).square().mean().backward()
+        dist.barrier()
+        assert not (FAULT and state.step == 11)
+        if syncs:
+            optimizer.step(), optimizer.zero_grad()
+local = (getattr(t, "to_local", t.detach)() for t in net.state_dict().values())
+mark(f"sum{RANK}", [tensor.double().sum().item() for tensor in local])
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_resume_among_steps_that_do_not_synchronize(jobs, kind):
+    script = jobs.script(MODEL, ACCUMULATING)
+    assert sums(run(jobs, script, kind, "fault", ranks=3)) == sums(run(jobs, script, kind, ranks=3))
+
+
+def test_epochs_of_different_lengths_end_the_snapshots_and_not_the_job(jobs):
+    script = """
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    state = regroup.State(model=model)
+    for epoch in state.epochs(2, every=2):
+        with model.join():
+            for batch in state.batches(torch.ones(2 + 4 * RANK, 1)):
+                model(batch).backward()
+    dist.destroy_process_group()
+    """
+    assert "differ in their number of batches" in run(jobs, jobs.script(MODEL, script)).ends(0).err

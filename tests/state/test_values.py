@@ -17,6 +17,7 @@ import torch
 from omegaconf import OmegaConf
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.utils.data import DataLoader
 
 import regroup
 from regroup.comm import flag
@@ -198,3 +199,41 @@ def test_misuse_of_epochs_is_refused(tmp_path):
     list(regroup.State().steps(1, directory=tmp_path))
     with pytest.raises(regroup.StateError, match="loop over steps"):
         next(regroup.State().epochs(1, directory=tmp_path))
+
+
+class Doubling(DataLoader):
+    def __iter__(self):
+        return (2 * batch for batch in super().__iter__())
+
+
+class Counting(torch.optim.SGD):
+    """Has state that belongs to no parameter."""
+
+    def step(self):
+        self.state["k"] = self.state.get("k", torch.zeros(1)) + 1
+        super().step()
+
+
+@pytest.mark.parametrize("kind", [DataLoader, Doubling])
+def test_unusual_loops(tmp_path, kind):
+    """One loader twice in an epoch, and gradients that are made after the optimizer's step."""
+
+    def run(folder, stop):
+        torch.manual_seed(0)
+        model, kept = nn.Linear(1, 1), {"scale": 1.0}
+        optimizer, generator = Counting(model.parameters(), 0.01), torch.Generator().manual_seed(1)
+        loader = kind(torch.rand(6, 1), 2, shuffle=True, generator=generator)
+        state = regroup.State(model=model, optimizer=optimizer, kept=kept)
+        for _ in state.epochs(2, directory=folder, save_every=1):
+            scale = kept["scale"] = kept["scale"] / 2
+            for _ in range(2):
+                for batch in state.batches(loader):
+                    if state.step == stop:
+                        return None
+                    optimizer.step(), optimizer.zero_grad()
+                    (model(batch) * scale).square().sum().backward()
+        return model.weight.item(), optimizer.state["k"].item()
+
+    for stop in (1, 4, 6, 8, 11):
+        run(tmp_path / str(stop), stop)
+        assert run(tmp_path / str(stop), None) == run(None, None)

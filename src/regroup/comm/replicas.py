@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -144,6 +144,21 @@ def owns_memory(tensor: torch.Tensor) -> bool:
     return alone and storage.nbytes() == tensor.nbytes and storage.resizable()
 
 
+def sharded_groups(modules: Iterable[torch.nn.Module]) -> list[Any]:
+    """FSDP2's groups of parameters."""
+    states = (m._get_fsdp_state() for m in modules if hasattr(type(m), "_get_fsdp_state"))  # type: ignore[operator]
+    each = (getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states)
+    return [group for groups in each for group in groups if group is not None]
+
+
+def holds_gradients(group: Any) -> bool:
+    """Whether FSDP2 accumulates some that it has not reduced, which no parameter shows."""
+    first = next((p for p in group.fsdp_params if p.sharded_param.requires_grad), None)
+    whole = getattr(getattr(first, "_unsharded_param", None), "grad", None)
+    held = whole, getattr(first, "unsharded_accumulated_grad", None)
+    return any(x is not None for x in (*held, getattr(group, "_partial_reduce_output", None)))
+
+
 def gather_bytes(data: bytes, gpu: int | None) -> list[bytes]:
     """Every rank's, over the default group. torch's own way would unpickle them."""
     device = "cpu" if "gloo" in str(dist.get_backend()) or gpu is None else f"cuda:{gpu}"
@@ -167,6 +182,7 @@ class GradientOrder:
         self._wrapper = wrapper
         self._parameters = [p for p in wrapper.module.parameters() if p.requires_grad]
         self._order: dict[int, None] = {}
+        self._replayed = False
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(self._noting(index))
             for index, parameter in enumerate(self._parameters)
@@ -190,6 +206,9 @@ class GradientOrder:
         whole = sorted(order) == list(range(len(self._parameters)))
         if special or not whole or wrapper._has_rebuilt_buckets or wrapper.process_group.size() < 3:
             return
+        if self._replayed:
+            return
+        self._replayed = True
         gradients = [parameter.grad for parameter in self._parameters]
         with torch.enable_grad():  # A backward of zeros. Autograd runs the latest term first.
             wrapper.reducer.prepare_for_forward()

@@ -40,7 +40,8 @@ class Vote(Record, frozen=True):
     saved: bool = False  # It came from disk, or is the untrained start.
     unable: str = ""  # Why the rank has no share after all.
     bound: bool = False  # Its share has shards, or is too large for another node to keep a copy.
-    turn: int = 0
+    epoch: int = 0
+    length: int | None = None  # Of the epoch that it is in.
     passing: bool = False  # It is `unable` for what the state holds, which may change again.
     checksums: Mapping[str, int] = {}  # Of what it has kept only a share of.
     thorough: bool = False  # Those are of each tensor.
@@ -65,12 +66,12 @@ class Whole(Record, frozen=True):
     bound: bool = False  # Only the very nodes that took it can restore it.
     lasting: bool = False  # Its loop has a directory.
     foreign: bool = False  # Other seats took it, so it cannot be written as it lies.
-    turn: int = 0
+    epoch: int = 0
 
     @property
     def age(self) -> tuple[int, int]:
         """Later snapshots have a greater one."""
-        return self.step, self.turn
+        return self.step, self.epoch
 
 
 class NewAttempt(Record, frozen=True):
@@ -170,7 +171,7 @@ class Ledger(Record, frozen=True):
     error: str = ""
     retried: bool = False
     settled_step: int | None = None  # The newest that is on disk, or that could not be written.
-    settled_turn: int = 0
+    settled_epoch: int = 0
     said: str = ""  # Why snapshots are left out, while they are.
     since: float = 0.0
     began_at: float = 0.0
@@ -179,7 +180,7 @@ class Ledger(Record, frozen=True):
     @property
     def unsaved(self) -> bool:
         whole = self.whole
-        settled = self.settled_step, self.settled_turn
+        settled = self.settled_step, self.settled_epoch
         return bool(self.settings.directory and whole and whole.age != settled)
 
 
@@ -251,7 +252,7 @@ def _settled(ledger: Ledger, write: Write, error: str, now: float) -> tuple[Ledg
     save_at = now + max(pause_s, (now - ledger.began_at) / _DISK_SHARE)
     step = write.whole.step
     ledger = replace(ledger, writing=None, retried=False, settled_step=step, save_at=save_at)
-    ledger = replace(ledger, settled_turn=write.whole.turn)
+    ledger = replace(ledger, settled_epoch=write.whole.epoch)
     return ledger, [Say(unwritten(step, error))] if error else []
 
 
@@ -265,8 +266,10 @@ def _count(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
         return _call_off(ledger, "") if any(r not in ledger.votes for r in left) else (ledger, [])
     if reason := next((vote.unable for vote in votes if vote.unable and not vote.passing), ""):
         return _call_off(ledger, reason)
-    if len({(vote.step, vote.turn) for vote in votes}) > 1:
+    if len({(vote.step, vote.epoch) for vote in votes}) > 1:
         return _call_off(ledger, "the ranks are at different steps; give all the same `every`")
+    if len({vote.length for vote in votes}) > 1:
+        return _call_off(ledger, "the ranks' epochs differ in their number of batches")
     if void := _void(ledger, votes):
         return void
     vote, step_s = votes[0], max(vote.step_s for vote in votes)
@@ -277,14 +280,14 @@ def _count(ledger: Ledger, now: float) -> tuple[Ledger, list[Action]]:
     timed = ledger.settings.timed_saves and now >= ledger.save_at
     ledger = replace(
         ledger,
-        whole=Whole(vote.step, free_slot(ledger.whole), bound, lasting, turn=vote.turn),
+        whole=Whole(vote.step, free_slot(ledger.whole), bound, lasting, epoch=vote.epoch),
         interval=max(math.ceil(pause_s / (TIME_SHARE * step_s)), 1) if step_s else 1,
         votes={},
         owed=ledger.owed | ledger.votes.keys(),
         hold=vote.last,
         wanted=ledger.wanted or vote.save or vote.last or timed,
         settled_step=vote.step if vote.saved else ledger.settled_step,
-        settled_turn=vote.turn if vote.saved else ledger.settled_turn,
+        settled_epoch=vote.epoch if vote.saved else ledger.settled_epoch,
         since=ledger.since or now,
         said="",
     )

@@ -44,7 +44,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     pieces: tuple[Piece, ...]
     copies: tuple[Piece, ...] = ()  # In memory only: pieces that another node takes to disk.
     gpu: int | None = None  # The rank's own CUDA device.
-    turn: int = 0  # Orders the snapshots of one step, as before and after an epoch's end.
+    epoch: int = 0  # How many are done. The end of one has the same step as its last batch.
     format: int = 1
     containers: tuple[str, ...] = ()  # The parts that may refer to each other's objects.
 

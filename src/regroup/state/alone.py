@@ -29,6 +29,7 @@ class Alone:
         self._directory: Path | None = None
         self._save_every = self._keep = 1
         self._lock: int | None = None
+        self.length: int | None = None
         self._due_after = 0
         self._kept: int | None = None
         self._said = ""
@@ -45,32 +46,35 @@ class Alone:
             self._lock = lock.claim(str(directory))
             checkpoint.discard_drafts(directory)
 
-    def begin(self, step: int, turn: int, in_memory: bool) -> None:
+    def begin(self, step: int, epoch: int, in_memory: bool) -> None:
         self._due_after, self._kept = step, step or None
         self._compares = self._ranks > 1 and self._parts.are_replicated()
 
-    def step_done(self, step: int, turn: int, last: bool = False, wanted: bool = False) -> None:
+    def is_due(self, step: int) -> bool:
+        return False
+
+    def step_done(self, step: int, epoch: int, last: bool = False, wanted: bool = False) -> None:
         due = step // self._save_every > self._due_after // self._save_every
         if self._directory and (last or due):
             self._finish_writing()
             self._due_after = step
-            if unable := self._take(step, turn):
+            if unable := self._take(step, epoch):
                 if unable != self._said:
                     say(left_out(step, unable, self._kept), on_any_rank=not self._compares)
                 self._said = unable
                 return
             flag.check()
-            token = f"{self._ranks}_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}_{turn}"
+            token = f"{self._ranks}_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}_{epoch}"
             draft = checkpoint.draft_of(self._directory, step, token)
             self._writing = self._thread.submit(self._write, draft, step)
             self._kept, self._said = step, ""
 
-    def _take(self, step: int, turn: int) -> str:
+    def _take(self, step: int, epoch: int) -> str:
         """Returns why the step cannot be kept, if it cannot."""
         while True:
             checksums, unable = {}, ""
             try:
-                checksums = self._capture.take(step, turn, self._sized, thorough=True).checksums
+                checksums = self._capture.take(step, epoch, self._sized, thorough=True).checksums
             except StateError as error:
                 unable = str(error)
             if not self._compares:

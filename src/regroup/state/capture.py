@@ -65,7 +65,12 @@ class Parts:
             replicas.shard_of(tensor).offsets is not None for tensor in sharded
         )
 
-    def _models(self) -> list[Part]:
+    def hide_gradients(self) -> bool:
+        """Whether they accumulate gradients that a snapshot would miss."""
+        groups = (group for model in self._models() for group in model.sharded_groups)
+        return any(map(replicas.holds_gradients, groups))
+
+    def _models(self) -> list[Module]:
         return [part for part in self.all if isinstance(part, Module)]
 
     def tensors_of(self, part: Part) -> Found:
@@ -141,7 +146,11 @@ class Capture:
         return encoded, tensors
 
     def take(
-        self, step: int, turn: int, buffer_for: Callable[[int, int], Buffer], thorough: bool = False
+        self,
+        step: int,
+        epoch: int,
+        buffer_for: Callable[[int, int], Buffer],
+        thorough: bool = False,
     ) -> Taken:
         """`buffer_for(needed, wanted)` gives memory of at least the first size.
 
@@ -152,7 +161,7 @@ class Capture:
         encoded, tensors = self.survey()
         layout = self._layout
         manifest = msgspec.msgpack.encode(
-            replace(self._manifest, step=step, parts=encoded, turn=turn)
+            replace(self._manifest, step=step, parts=encoded, epoch=epoch)
         )
         needed = layout.size + len(manifest)
         buffer = buffer_for(needed, needed + len(manifest) + _ROOM)

@@ -41,7 +41,7 @@ class _Index(_Format):
     step: int
     world_size: int
     crc32: dict[str, int]  # Of every other file.
-    turn: int = 0
+    epoch: int = 0
 
 
 class _Share(msgspec.Struct):
@@ -88,8 +88,8 @@ def commit_if_complete(draft: Path, ranks: int, keep: int) -> bool:
     _write_torchs_index(draft, [share.manifest for share in shares])
     crc32 = {name: _crc32(draft / name) for name in (*names, ".metadata", "values.distcp")}
     crc32 |= {f"__{rank}_0.distcp": share.crc32 for rank, share in enumerate(shares)}
-    step, turn = shares[0].manifest.step, shares[0].manifest.turn
-    index = _Index(FORMAT, step, ranks, crc32, turn)
+    step, epoch = shares[0].manifest.step, shares[0].manifest.epoch
+    index = _Index(FORMAT, step, ranks, crc32, epoch)
     with _synced(draft / INDEX) as file:
         file.write(msgspec.json.format(msgspec.json.encode(index)))
     _sync_folder(draft)
@@ -113,7 +113,7 @@ def _is_earlier(folder: Path, index: _Index) -> bool:
     """Whether it is a checkpoint of the same step, from before the end of that step's epoch."""
     with contextlib.suppress(OSError, msgspec.DecodeError):
         old = msgspec.json.decode((folder / INDEX).read_bytes(), type=_Index)
-        return not folder.is_symlink() and old.step == index.step and old.turn < index.turn
+        return not folder.is_symlink() and old.step == index.step and old.epoch < index.epoch
     return False
 
 

@@ -1,6 +1,8 @@
 """A loader's place and all else that decides its batches, from epoch to epoch."""
 
 import contextlib
+import dataclasses
+import functools
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -13,9 +15,20 @@ from regroup.state.epoch import Indexed, Indices, Place
 from regroup.state.loader_workers import WorkerHooks
 from regroup.state.voice import place as rank_and_size
 from regroup.state.voice import say
+from regroup.worker import identity
 
-# Each loader's samplers as this process first saw them. A loader can outlive a restart.
-_first_seen: "weakref.WeakKeyDictionary[Any, States]" = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class _Known:
+    """A loader can outlive a restart."""
+
+    attributes: States  # Of its samplers, as this process first saw them.
+    attempt: int  # In which it was last used.
+    feed: int  # By which.
+
+
+_known: dict[int, _Known] = {}
+_say_once = functools.cache(say)
 
 
 class Feed:
@@ -46,13 +59,24 @@ class Feed:
         return bool(self._saved["place"] if self._saved else self._place)
 
     @property
+    def length(self) -> int | None:
+        return _length(self._source)
+
+    @property
     def is_at_end(self) -> bool:
         """As far as its length says."""
-        return self.taken == _length(self._source)
+        return self.taken == self.length
 
     def open(self, loader: Any) -> None:
         saved, self._saved = self._saved, None
-        outlived = loader is not self._loader and _can_refer(loader) and loader in _first_seen
+        known = _known.get(id(loader))
+        outlived = known is not None and known.attempt != identity.attempt()
+        returned = known and known.feed == id(self) and loader is not self._loader and not outlived
+        if returned and self._loader is not None and samplers.may_have_state(loader):
+            _say_once(
+                "the loader changes from epoch to epoch, and only the last one's generators and"
+                " samplers are kept; after a resume another's order may differ"
+            )
         self._meet(loader)
         self._place, self._batches, self._source = Place(), None, _source_of(loader)
         self._skip, self._resumed = 0, False
@@ -128,8 +152,11 @@ class Feed:
         self._holders = samplers.chain(loader)
         self._own = generators.reachable(_roots(loader))
         self._before = samplers.attributes(loader)
-        if _can_refer(loader):
-            self._first = _first_seen.setdefault(loader, self._before)
+        self._first = _known.get(id(loader), _Known(self._before, 0, 0)).attributes
+        with contextlib.suppress(TypeError):  # Such as a list, which has no state.
+            if id(loader) not in _known:
+                weakref.finalize(loader, _known.pop, id(loader), None)
+            _known[id(loader)] = _Known(self._first, identity.attempt(), id(self))
         for name, raw in (draws.states_of(self._own) | self._before).items():
             self._born.setdefault(name, zlib.crc32(raw))
         # What the script makes anew for each epoch has nothing to carry over.
@@ -141,7 +168,7 @@ class Feed:
         self._born |= dict.fromkeys(renewed, -1)
         lasting = self._indexed and loader is self._loader and loader.persistent_workers
         if not lasting:
-            self._indexed = _indexed(loader) if samplers.is_indexed(loader) else None
+            self._indexed = _indexed(loader) if samplers.can_skip(loader) else None
         self._loader = loader
 
     def _take_over(self, saved: dict[str, Any], outlived: bool) -> None:
@@ -199,6 +226,10 @@ class Feed:
             self._source = samplers.deal(loader, place.seen)
         elif place.seeds is not None:
             self._source = samplers.seeded(loader, place.seeds[1:], place.seeds[0], 0)
+        if not self._indexed and self._source is not loader:
+            self._source = replicas.loader_with(loader, {"batch_sampler": self._source})
+        if not self._indexed and getattr(loader, "persistent_workers", False):
+            _say_once("random draws in this loader's persistent workers may differ after a resume")
         self._place, self._skip, self._resumed = place, place.taken, same and place.begun
 
     def _start(self, place: Place) -> Iterator[Any]:
@@ -231,7 +262,7 @@ def _indexed(loader: Any) -> Indexed:
 
 
 def _source_of(loader: Any) -> Any:
-    return loader.batch_sampler if samplers.is_indexed(loader) else loader
+    return loader.batch_sampler if samplers.can_skip(loader) else loader
 
 
 def _roots(loader: Any) -> dict[str, Any]:
@@ -246,7 +277,3 @@ def _length(thing: Any) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError):
         return len(thing)
     return None
-
-
-def _can_refer(loader: Any) -> bool:
-    return hasattr(loader, "__weakref__") and type(loader).__hash__ is not None

@@ -15,7 +15,8 @@ from regroup.state.parts import fits
 Parameters = Mapping[str, torch.Tensor]
 
 _MAX_OPTIMIZERS = 100  # Outside a loop, nothing forgets them.
-_stepped: dict[int, list[dict[str, Any]]] = {}  # The groups of each optimizer that has stepped.
+# For each optimizer that has stepped: its groups, one parameter, and that one's gradient then.
+_stepped: dict[int, tuple[list[dict[str, Any]], Any, object]] = {}
 
 
 def begin_step() -> None:
@@ -26,8 +27,10 @@ def begin_step() -> None:
 @functools.cache
 def _watch_optimizers() -> None:
     def note(optimizer: Any, *_: object) -> None:
-        if len(_stepped) < _MAX_OPTIMIZERS:
-            _stepped[id(optimizer)] = optimizer.param_groups
+        if len(_stepped) < _MAX_OPTIMIZERS and not torch.compiler.is_compiling():
+            groups = optimizer.param_groups
+            first = next((p for g in groups for p in g["params"] if p.grad is not None), None)
+            _stepped[id(optimizer)] = groups, first, first is not None and _mark(first.grad)
 
     register_optimizer_step_post_hook(note)
 
@@ -40,7 +43,7 @@ class Gradients:
         self._first: weakref.ref[torch.Tensor] | None = None
 
     def state(self, parameters: Parameters) -> dict[str, Any]:
-        used = {id(p) for groups in _stepped.values() for g in groups for p in g["params"]}
+        used = {id(p) for groups in _spent() for g in groups for p in g["params"]}
         unused = ((name, p.grad) for name, p in parameters.items() if id(p) not in used)
         kept = {name: g for name, g in unused if g is not None and _mark(g) != self._old.get(name)}
         present = ((name, p) for name, p in parameters.items() if p.grad is not None)
@@ -72,6 +75,15 @@ class Gradients:
             return False
         self._first = weakref.ref(gradient)
         return before is None or before() is gradient
+
+
+def _spent() -> Iterator[list[dict[str, Any]]]:
+    """The groups that have had no backward pass since their optimizer's step."""
+    for groups, first, mark in _stepped.values():
+        now = None if first is None else first.grad
+        dense = now is not None and not replicas.is_sharded(now) and not now.is_sparse
+        if first is not None and (now is None or _mark(now) == mark or (dense and not now.any())):
+            yield groups
 
 
 def _mark(gradient: torch.Tensor | None) -> object:

@@ -26,7 +26,8 @@ def watch(optimizer: torch.optim.Optimizer) -> None:
 def _keep() -> None:
     drop()
     for optimizer in list(_optimizers.values()):
-        for value in (value for values in optimizer.state.values() for value in values.values()):
+        states = (values for values in optimizer.state.values() if isinstance(values, dict))
+        for value in (value for values in states for value in values.values()):
             if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided:
                 _tensors[tuple(value.shape), value.dtype].append(value)
 

@@ -33,6 +33,19 @@ class Settings(NamedTuple):
     keep: int = 3
 
 
+class _Epoch(Iterator[T]):
+    """Has the length of the whole epoch, as the loader does, for a progress bar or a mean."""
+
+    def __init__(self, batches: Iterator[T], loader: Any) -> None:
+        self._batches, self._loader = batches, loader
+
+    def __next__(self) -> T:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
 class State:
     """Keeps the last good step where it outlives the workers, and resumes from it.
 
@@ -53,6 +66,7 @@ class State:
         self._step = 0
         self._source: Snapshot | None = None  # Of the restore, until the loop is back there.
         self._begun = self._in_memory = False
+        self._owed = False  # A snapshot could not be taken, and may have been due.
         self._calls: int | None = None  # Of `batches`, in the epoch that is under way.
 
     @property
@@ -118,7 +132,7 @@ class State:
                 f"state.batches cannot begin a {type(loader).__name__} again after a restart; give"
                 " it the loader itself, and take a batch's number from state.batch"
             )
-        return self._batches(loader)
+        return _Epoch(self._batches(loader), loader)
 
     def _steps(self, stop: int, settings: Settings) -> Generator[int, bool | None, None]:
         with self._loop(settings):
@@ -144,18 +158,21 @@ class State:
             self._begin()
             try:
                 while position.epoch < stop:
-                    position.begin_epoch()
+                    position.begin_epoch(self._parts)
                     self._calls = 0
                     yield position.epoch
                     position.end_epoch()
                     self._source = None
-                    self._between_steps(last=position.epoch == stop)
+                    last = position.epoch == stop
+                    self._owed = not last and self._parts.hide_gradients()
+                    if not self._owed:
+                        self._sink.step_done(self._step, position.epoch, last, wanted=True)
             finally:
                 self._calls = None
 
     def _batches(self, loader: Iterable[T]) -> Iterator[T]:
         number = self._calls or 0
-        self._calls, resumed = number + 1, self._source is not None
+        self._calls = number + 1
         if self._source:
             if number != self._position.open_feed:
                 return
@@ -166,26 +183,30 @@ class State:
             earlier.close()
         feed = self._position.feed(number)
         feed.open(loader)
-        # A snapshot from between the epochs has to be matched with a loader that it has not seen.
-        if samplers.may_have_state(loader) and not resumed:
-            self._between_steps()
+        # A snapshot from between the epochs has to be matched with a loader that it has not seen,
+        # so it is replaced after one step. Sooner, a rank would wait here for a peer's validation.
+        soon = samplers.may_have_state(loader)
+        # So is one by which ranks can learn, while all still train, that their epochs differ.
+        soon |= feed.length != self._sink.length
+        self._sink.length = feed.length
         for batch in feed:
             gradients.begin_step()
             yield batch
             self._step += 1
             # A resume then always has a batch to do, and the code after the loop finds its `loss`.
-            self._step_done(may_snapshot=not feed.is_at_end)
+            self._step_done(may_snapshot=not feed.is_at_end, wanted=soon and feed.taken == 1)
         feed.close()
 
-    def _step_done(self, last: bool = False, may_snapshot: bool = True) -> None:
-        if may_snapshot:
-            wanted = self._drill.wants_snapshot(self._step)
-            self._sink.step_done(self._step, self._position.turn, last, wanted)
+    def _step_done(
+        self, last: bool = False, may_snapshot: bool = True, wanted: bool = False
+    ) -> None:
+        wanted = wanted or self._drill.wants_snapshot(self._step)
+        if not last and self._parts.hide_gradients():
+            self._owed |= wanted or self._sink.is_due(self._step)
+        elif may_snapshot:
+            wanted, self._owed = wanted or self._owed, False
+            self._sink.step_done(self._step, self._position.epoch, last, wanted)
         self._drill.step_done(self._step)
-
-    def _between_steps(self, last: bool = False) -> None:
-        self._position.turn += 1
-        self._sink.step_done(self._step, self._position.turn, last=last, wanted=True)
 
     @contextlib.contextmanager
     def _loop(self, settings: Settings) -> Iterator[None]:
@@ -215,7 +236,7 @@ class State:
     def _begin(self) -> None:
         if not self._begun:
             self._begun = True
-            self._sink.begin(self._step, self._position.turn, self._in_memory)
+            self._sink.begin(self._step, self._position.epoch, self._in_memory)
 
     def _refuse_newer(self, directory: Path) -> None:
         if checkpoint.newest_step(directory) > self._step:

@@ -23,6 +23,7 @@ class Module(Part):
         super().__init__(name, inner)
         self.saved_form: dict[str, Any] = {}
         self._changed: list[str] = []  # Keys that a new model would have in another form.
+        self._restored_changed: set[str] = set()  # It may have outlived a restart in that form.
         self.begin()
 
     def state(self) -> Any:
@@ -30,6 +31,7 @@ class Module(Part):
 
     def begin(self) -> None:
         self._first = _forms(self._look())
+        self.sharded_groups = replicas.sharded_groups(self._modules.values())
         self._gradients = Gradients(self._parameters)
         self._first_names = self._modules.keys(), self._parameters.keys()
 
@@ -47,7 +49,9 @@ class Module(Part):
 
     def form(self) -> dict[str, Any]:
         return {
-            "changed": self._changed,
+            "changed": sorted({*self._changed, *self._restored_changed}),
+            # After a forward pass under `no_sync`, DDP does not broadcast the buffers.
+            "syncs": self.wrapper is None or self.wrapper.require_forward_param_sync,
             "frozen": bytes([not p.requires_grad for p in self._parameters.values()]),
             "eval": bytes([not module.training for module in self._modules.values()]),
             "gradients": self._gradients.state(self._parameters),
@@ -109,6 +113,9 @@ class Module(Part):
         self.thing.load_state_dict(replicas.with_versions(state, self.thing))
         self._look()
         form, self.saved_form = self.saved_form, {}
+        self._restored_changed = set(form.get("changed", ()))
+        if self.wrapper:
+            self.wrapper.require_forward_param_sync = form.get("syncs", True)
         self._gradients.load(form.get("gradients", {}), self._parameters)
         if len(form.get("frozen", b"")) == len(self._parameters) > 0:
             for parameter, frozen in zip(self._parameters.values(), form["frozen"], strict=True):

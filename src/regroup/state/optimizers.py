@@ -22,6 +22,7 @@ class Optimizer(Part):
     def __init__(self, name: str, thing: Any, modules: Sequence[Module]) -> None:
         super().__init__(name, self._inner_of(thing))
         self._outer = thing
+        self._restored_changed = False  # It may have outlived a restart in that form.
         leftovers.watch(self.thing)
         self.saved_form: dict[str, Any] = {}
         self._modules = modules
@@ -40,6 +41,8 @@ class Optimizer(Part):
 
     def to_encode(self) -> Any:
         states = self.thing.state
+        if not set(map(type, states.values())) <= {dict}:
+            return self.state()
         tensors = [value for values in states.values() for value in values.values()]
         if not replicas.has_plain_state_dict(self.thing) or set(map(type, tensors)) != {
             torch.Tensor
@@ -60,15 +63,19 @@ class Optimizer(Part):
         names = self._names()
         return {
             "groups": self._joined,
-            "changed": names != self._first,
+            "changed": names != self._first or self._restored_changed,
             "loose": self._loose,
             "gradients": self._gradients.state(self._loose),
         }
 
     def form_targets(self, saved: Any) -> Iterator[tuple[str, torch.Tensor]]:
         for name, info in saved["loose"].items():
-            if isinstance(info, TensorInfo) and fits(info, self._loose.get(name)):
-                yield info.key, self._loose[name]
+            own = self._loose.get(name)
+            if own is None or not isinstance(info, TensorInfo):
+                continue
+            if not fits(info, own) and not replicas.is_sharded(own):
+                own.data = own.new_empty(info.shape, dtype=leaves.dtype_named(info.dtype))
+            yield info.key, own
         yield from self._gradients.targets(saved["gradients"], self._loose)
 
     def candidates(self, parameters: set[int]) -> list[torch.Tensor]:
@@ -111,6 +118,7 @@ class Optimizer(Part):
         return targets
 
     def load(self, state: Any) -> None:
+        self._restored_changed = bool(self.saved_form.get("changed"))
         self._gradients.load(self.saved_form.get("gradients", {}), self._loose)
         self.saved_form = {}
         self.thing.load_state_dict(state)

@@ -59,7 +59,11 @@ class Placing:
             return True
         if self._manifest.format > 1 or replicas.is_sharded(own):
             return False
-        saved = self._new(info)  # Format 1 does not say what shared memory. Equal values may.
+        # Format 1 does not say what shared memory. Parts that lie apart may, and equal values.
+        start, end = _span(own)
+        if all(end <= low or high <= start for low, high in map(_span, self.placed.values())):
+            return True
+        saved = self._new(info)
         self._fill(info, saved)
         return torch.equal(saved.to(own.device), own)
 
@@ -148,6 +152,12 @@ class Placing:
 
     def _pieces_of(self, info: TensorInfo) -> list[tuple[int, Piece]]:
         return self._pieces.get((info.same_as or info.key, None if info.shared else self._home), [])
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    data = local(tensor)
+    last = sum((size - 1) * step for size, step in zip(data.shape, data.stride(), strict=True))
+    return data.data_ptr(), data.data_ptr() + (last + 1) * data.itemsize
 
 
 def _is_plain_memory(tensor: torch.Tensor) -> bool:

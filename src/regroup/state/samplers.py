@@ -12,11 +12,16 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from regroup.core.errors import StateError
 from regroup.state import generators, leaves, rebuild, tree
 
+_MAX_ITEMS = 2_000_000  # Of an attribute. A larger one is taken for data, which does not change.
 _EPOCH_STRIDE = 1_000_003  # Of format 1's seeds.
 
 
-def is_indexed(loader: Any) -> bool:
+def can_skip(loader: Any) -> bool:
     """Whether its batches can be skipped without being loaded."""
+    return is_indexed(loader) and type(loader).__iter__ is DataLoader.__iter__
+
+
+def is_indexed(loader: Any) -> bool:
     return (
         isinstance(loader, DataLoader)
         and not isinstance(loader.dataset, torch.utils.data.IterableDataset)
@@ -93,9 +98,15 @@ def attributes(loader: Any) -> dict[str, bytes]:
         for name, value in vars(holder).items():
             if value is getattr(loader, "dataset", ...) or generators.kind_of(value):
                 continue
+            if isinstance(value, list | tuple | dict) and len(value) > _MAX_ITEMS:
+                continue
+            if type(value).__module__ == "numpy" and getattr(value, "size", 0) > _MAX_ITEMS:
+                continue
             tensors: list[Any] = []
 
             def number(tensor: torch.Tensor, _: tree.Path, tensors: list[Any] = tensors) -> None:
+                if tensor.numel() > _MAX_ITEMS:
+                    raise TypeError
                 tensors.append((leaves.name_of(tensor.dtype), str(tensor.device), tensor.tolist()))
 
             try:

@@ -37,6 +37,7 @@ class Supervised:
         self._parts = parts
         self._capture: Capture
         self.series, self._answers = probe.new_series()
+        self.length: int | None = None  # Of the epoch, in steps.
         self._loops = 0
         self._grant: ledger.Grant | None = ledger.Grant(None, None)  # None: one is on its way.
         self._opened: m.Opened
@@ -79,23 +80,27 @@ class Supervised:
             readers=readers,
         )
 
-    def begin(self, step: int, turn: int, in_memory: bool) -> None:
+    def begin(self, step: int, epoch: int, in_memory: bool) -> None:
         """Keep a state that came from elsewhere, so that no restart has to look further."""
         whole, self._saved_step = self._await_grant().whole, step
         if whole is None or whole.foreign:
-            self._vote(ledger.Vote(step, turn=turn, saved=not in_memory))
+            self._vote(ledger.Vote(step, epoch=epoch, saved=not in_memory))
 
-    def step_done(self, step: int, turn: int, last: bool = False, wanted: bool = False) -> None:
+    def is_due(self, step: int) -> bool:
+        """Where that cannot be told later."""
+        return self._every is not None and step % self._every == 0
+
+    def step_done(self, step: int, epoch: int, last: bool = False, wanted: bool = False) -> None:
         if self._every is None or self._voted.checksums:
             self._await_grant()
         every = self._save_every
         save = every is not None and step // every > self._saved_step // every
         save |= bool(self._void) and self._voted.save
         if self._every is not None:
-            due = step % self._every == 0
+            due = self.is_due(step)
         else:
             due = step - self._voted_step >= self._await_grant().interval
-        vote = ledger.Vote(step, turn=turn, save=save, last=last)
+        vote = ledger.Vote(step, epoch=epoch, save=save, last=last, length=self.length)
         if due or last or wanted or self._void == "unequal" or (save and not self._void):
             self._saved_step = step
             self._vote(vote)
@@ -116,7 +121,7 @@ class Supervised:
         self._growing_s, self._void, taken = 0.0, "", Taken(False, {}, False)
         try:
             slot_for = functools.partial(self._slot, slot)
-            taken = self._capture.take(vote.step, vote.turn, slot_for, thorough)
+            taken = self._capture.take(vote.step, vote.epoch, slot_for, thorough)
         except OSError as error:
             unable = f"there is too little memory for two copies of the state ({error.strerror})"
             vote = replace(vote, unable=unable)
