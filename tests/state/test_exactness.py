@@ -221,3 +221,23 @@ def test_epochs_of_different_lengths_end_the_snapshots_and_not_the_job(jobs):
     dist.destroy_process_group()
     """
     assert "differ in their number of batches" in run(jobs, jobs.script(MODEL, script)).ends(0).err
+
+
+def test_a_restore_in_place_reuses_only_memory_that_the_script_has_let_go(jobs):
+    script = """
+    import torch, regroup
+    held = []
+    @regroup.restartable
+    def main():
+        model = torch.nn.Linear(9, 9)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in regroup.State(model=model, optimizer=optimizer).steps(4, every=1):
+            model(torch.ones(9)).sum().backward(), optimizer.step()
+            if (regroup.attempt(), step) == (0, 2):
+                moments = optimizer.state[model.weight]
+                held.extend([moments["exp_avg"].fill_(7), moments["exp_avg_sq"].fill_(7)[0]])
+                raise KeyError
+    main()
+    assert all((tensor == 7).all() for tensor in held)
+    """
+    assert jobs.run(script, ranks=1, restarts=1).ends(0).incident["recovery"] == "in-process"
