@@ -7,9 +7,11 @@ import datetime
 import decimal
 import enum
 import fractions
+import gc
 import pathlib
 import random
 import types
+import weakref
 
 import numpy
 import pytest
@@ -237,3 +239,21 @@ def test_unusual_loops(tmp_path, kind):
     for stop in (1, 4, 6, 8, 11):
         run(tmp_path / str(stop), stop)
         assert run(tmp_path / str(stop), None) == run(None, None)
+
+
+@pytest.mark.parametrize("steps_first", [False, True])
+def test_gradients_are_kept_only_if_no_optimizer_has_used_them(tmp_path, steps_first):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    state = regroup.State(model=model, optimizer=optimizer)
+    for _ in state.steps(30, directory=tmp_path, save_every=1, keep=30):
+        steps_first and optimizer.step()
+        optimizer.zero_grad()
+        model(torch.ones(1)).backward()
+        steps_first or optimizer.step()
+    kept = ["gradients.kept.weight" in path.read_text() for path in tmp_path.glob("*/rank-0.json")]
+    assert kept == [steps_first] * 30
+    weight = weakref.ref(model.weight)
+    del model, optimizer, state
+    gc.collect()
+    assert weight() is None

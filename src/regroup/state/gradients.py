@@ -1,5 +1,6 @@
 """The gradients that one step leaves for a later one, as when a script accumulates them."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterator, Mapping
@@ -13,24 +14,36 @@ from regroup.core.manifest import TensorInfo
 from regroup.state.parts import fits
 
 Parameters = Mapping[str, torch.Tensor]
+Mark = tuple[weakref.ref[torch.Tensor], list[int]] | None
 
-_MAX_OPTIMIZERS = 100  # Outside a loop, nothing forgets them.
+_loops: list[None] = []  # One for each that is under way.
 # For each optimizer that has stepped: its groups, one parameter, and that one's gradient then.
-_stepped: dict[int, tuple[list[dict[str, Any]], Any, object]] = {}
+_stepped: dict[int, tuple[list[dict[str, Any]], Any, Mark]] = {}
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """Around a loop. Afterwards nothing here keeps a model alive."""
+    _watch_optimizers()
+    _loops.append(None)
+    try:
+        yield
+    finally:
+        _loops.pop()
+        _stepped.clear()
 
 
 def begin_step() -> None:
-    _watch_optimizers()
     _stepped.clear()
 
 
 @functools.cache
 def _watch_optimizers() -> None:
     def note(optimizer: Any, *_: object) -> None:
-        if len(_stepped) < _MAX_OPTIMIZERS and not torch.compiler.is_compiling():
+        if _loops and not torch.compiler.is_compiling():
             groups = optimizer.param_groups
             first = next((p for g in groups for p in g["params"] if p.grad is not None), None)
-            _stepped[id(optimizer)] = groups, first, first is not None and _mark(first.grad)
+            _stepped[id(optimizer)] = groups, first, None if first is None else _mark(first.grad)
 
     register_optimizer_step_post_hook(note)
 
@@ -45,7 +58,11 @@ class Gradients:
     def state(self, parameters: Parameters) -> dict[str, Any]:
         used = {id(p) for groups in _spent() for g in groups for p in g["params"]}
         unused = ((name, p.grad) for name, p in parameters.items() if id(p) not in used)
-        kept = {name: g for name, g in unused if g is not None and _mark(g) != self._old.get(name)}
+        kept = {
+            name: g
+            for name, g in unused
+            if g is not None and not _is_as_marked(g, self._old.get(name))
+        }
         present = ((name, p) for name, p in parameters.items() if p.grad is not None)
         first = next(present, None)
         zeroed = (
@@ -71,7 +88,7 @@ class Gradients:
         a step has not used, while it would skip one with no gradient.
         """
         gradient, before = parameter.grad, self._first
-        if gradient is None or gradient.is_sparse or _mark(gradient) == self._old.get(name):
+        if gradient is None or gradient.is_sparse or _is_as_marked(gradient, self._old.get(name)):
             return False
         self._first = weakref.ref(gradient)
         return before is None or before() is gradient
@@ -82,9 +99,16 @@ def _spent() -> Iterator[list[dict[str, Any]]]:
     for groups, first, mark in _stepped.values():
         now = None if first is None else first.grad
         dense = now is not None and not replicas.is_sharded(now) and not now.is_sparse
-        if first is not None and (now is None or _mark(now) == mark or (dense and not now.any())):
+        if first is not None and (
+            now is None or _is_as_marked(now, mark) or (dense and not now.any())
+        ):
             yield groups
 
 
-def _mark(gradient: torch.Tensor | None) -> object:
-    return gradient is not None and (id(gradient), *replicas.versions([gradient]))
+def _mark(gradient: torch.Tensor | None) -> Mark:
+    """Not by its id, which the next gradient often gets."""
+    return None if gradient is None else (weakref.ref(gradient), replicas.versions([gradient]))
+
+
+def _is_as_marked(gradient: torch.Tensor, mark: Mark) -> bool:
+    return mark is not None and mark[0]() is gradient and mark[1] == replicas.versions([gradient])

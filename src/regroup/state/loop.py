@@ -229,7 +229,8 @@ class State:
                 self._refuse_newer(settings.directory)
             del in_memory
             leftovers.drop()
-            yield
+            with gradients.watching():
+                yield
         finally:
             sink.close()
 
