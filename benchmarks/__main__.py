@@ -7,17 +7,17 @@ from collections.abc import Callable
 
 from benchmarks import (
     aborts,
+    backend_load,
     catalogue,
     chaos,
-    engine_load,
     goodput,
     hangs,
     in_process,
     launcher,
     nodes,
     report,
+    restart_modes,
     rivals,
-    rungs,
     snapshots,
     stacks,
     wait_loops,
@@ -40,7 +40,7 @@ BENCHMARKS: dict[str, Callable[..., Table | Listing]] = {
     "healthy": hangs.healthy,
     "in-process": in_process.in_process,
     "rivals": rivals.rivals,
-    "rungs": rungs.rungs,
+    "restart-modes": restart_modes.restart_modes,
     "restarts": in_process.restarts,
     "snapshot": snapshots.snapshot,
     "goodput": goodput.goodput,
@@ -48,7 +48,7 @@ BENCHMARKS: dict[str, Callable[..., Table | Listing]] = {
     "trainer-callback": stacks.trainer_callback,
     "report": report.report,
     "nodes": nodes.nodes,
-    "engine-load": engine_load.engine_load,
+    "backend-load": backend_load.backend_load,
     "chaos": chaos.chaos,
     "soak-in-place": chaos.soak_in_place,
     "soak-warm": chaos.soak_warm,
@@ -77,9 +77,9 @@ def main() -> int:
         "--sizes",
         type=int,
         nargs="+",
-        default=engine_load.SIZES,
+        default=backend_load.SIZES,
         metavar="N",
-        help="numbers of nodes for engine-load (default: %(default)s)",
+        help="numbers of nodes for backend-load (default: %(default)s)",
     )
     args = parser.parse_args()
     for name in args.names:
@@ -91,7 +91,7 @@ def main() -> int:
         parser.error("--sizes must be at least 2")
     options = {
         **{name: {"faults": args.faults, "seed": args.seed} for name in FAULT_RUNS},
-        "engine-load": {"sizes": sorted(set(args.sizes))},
+        "backend-load": {"sizes": sorted(set(args.sizes))},
     }
 
     # Jobs have sessions of their own, so they end only if this process unwinds.

@@ -19,7 +19,9 @@ REAPING_S = 2
 SETTLED_S = 1
 MEMORY_NOISE = 2 << 20
 REPORTED_BYTES = 6000  # An incident stays for the report: as a record, and while it is written.
-SEAT_DESCRIPTORS = 30  # A spare that has since been seated holds ranks, slots and connections.
+ASSIGNMENT_DESCRIPTORS = (
+    30  # A spare that has since been assigned holds ranks, slots and connections.
+)
 KILLED = "killed by SIGKILL"
 
 
@@ -124,7 +126,10 @@ def growth(early: dict[str, Size], late: dict[str, Size]) -> list[str]:
     for name in early.keys() & late.keys():
         old, new = early[name], late[name]
         allowed = MEMORY_NOISE + REPORTED_BYTES * (new.attempt - old.attempt)
-        if new.rss > old.rss + allowed or new.descriptors > old.descriptors + SEAT_DESCRIPTORS:
+        if (
+            new.rss > old.rss + allowed
+            or new.descriptors > old.descriptors + ASSIGNMENT_DESCRIPTORS
+        ):
             found.append(f"{name} went from {old} to {new}")
     return found
 

@@ -113,12 +113,12 @@ HARD_FAULTS = (
 
 def cluster_faults(network: Any, etcd: Any, etcd_log: Path) -> tuple[Fault, ...]:
     def kill_node(rig: Rig, chance: random.Random) -> Blow:
-        node, ranks = _seated_node(rig, chance)
+        node, ranks = _assigned_node(rig, chance)
         rig.nodes[node].process.kill()
         return Blow("node-lost", ranks)
 
     def freeze_node(rig: Rig, chance: random.Random) -> Blow:
-        node, ranks = _seated_node(rig, chance)
+        node, ranks = _assigned_node(rig, chance)
         frozen: list[psutil.Process] = []
         while more := [each for each in rig.nodes[node].processes() if each not in frozen]:
             _signal(more, signal.SIGSTOP)
@@ -127,7 +127,7 @@ def cluster_faults(network: Any, etcd: Any, etcd_log: Path) -> tuple[Fault, ...]
         return Blow("node-lost", ranks, frozen=True)
 
     def split(rig: Rig, chance: random.Random) -> Blow:
-        node, ranks = _seated_node(rig, chance)
+        node, ranks = _assigned_node(rig, chance)
         host = rig.hosts[node]
         network.cut(host)
         rig.later(chance.uniform(*OUTAGE_S), lambda: network.mend(host))
@@ -139,7 +139,7 @@ def cluster_faults(network: Any, etcd: Any, etcd_log: Path) -> tuple[Fault, ...]
     def kill_member(rig: Rig, chance: random.Random) -> Blow:
         member = chance.randrange(len(etcd.members))
         etcd.kill(member)
-        rig.pause(NODE_TIMEOUT_S)  # Long enough for it to cost a node its claim.
+        rig.pause(NODE_TIMEOUT_S)  # Long enough for it to cost a node its lease.
         before = starts()
         etcd.start(member)
         rig.wait(lambda: starts() > before, "etcd's member to come back")
@@ -150,11 +150,11 @@ def cluster_faults(network: Any, etcd: Any, etcd_log: Path) -> tuple[Fault, ...]
         Fault("A node freezes, and thaws", 4, freeze_node),
         Fault("A node is cut off, and mended", 4, split),
         Fault("A member of etcd is killed, and started again", 4, kill_member),
-        Fault("A link is killed", 4, kill_helper("link")),
+        Fault("A rendezvous client is killed", 4, kill_helper("rendezvous")),
     )
 
 
-def _seated_node(rig: Rig, chance: random.Random) -> tuple[str, tuple[int, ...]]:
+def _assigned_node(rig: Rig, chance: random.Random) -> tuple[str, tuple[int, ...]]:
     node = rig.newest[chance.randrange(rig.size)].node
     return node, tuple(sorted(rank for rank, step in rig.newest.items() if step.node == node))
 

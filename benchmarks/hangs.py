@@ -16,12 +16,12 @@ from benchmarks.harness import (
     running,
     spread,
 )
-from regroup.core import hangs
-from regroup.core.evidence import RankEvidence, Testimony
-from regroup.core.protocol import Verdict
-from regroup.core.scene import Collective, History, Scene, Wait, pack
-from regroup.core.stacks import Frame
-from regroup.core.waits import Graph
+from regroup.core.diagnosis import hangs
+from regroup.core.diagnosis.evidence import Diagnostics, RankEvidence
+from regroup.core.diagnosis.stacks import Frame
+from regroup.core.diagnosis.wait_snapshot import Collective, History, Wait, WaitSnapshot, pack
+from regroup.core.diagnosis.waits import Graph
+from regroup.core.wire.protocol import Verdict
 from regroup.report.verdict import verdict_lines
 
 RANKS = 4
@@ -91,29 +91,34 @@ def _probe_shares(runs: int) -> tuple[list[float], list[float]]:
 
 
 def _simulated_jobs() -> Iterator[tuple[str, list[RankEvidence], int | None]]:
-    """Each job's label, its evidence, and the rank to blame. No two ranks share a scene."""
+    """Each job's label, its evidence, and the rank to blame. No two ranks share a wait_snapshot."""
     size, odd = SIMULATED_RANKS, SIMULATED_RANKS // 3
     world = pack(range(size))
 
-    def scene(*waits: Wait, entered: tuple[Collective, ...] = ()) -> Scene:
-        return Scene(
+    def wait_snapshot(*waits: Wait, entered: tuple[Collective, ...] = ()) -> WaitSnapshot:
+        return WaitSnapshot(
             waits,
             histories={"world": History("world", 4 + len(entered), 4, entered)},
             posted=tuple(wait for wait in waits if wait.kind == "recv"),
             stack=tuple(Frame("train.py", line, "main", "step()") for line in range(10)),
         )
 
-    def inside(op: str) -> Scene:
+    def inside(op: str) -> WaitSnapshot:
         wait = Wait("collective", op, "world", "world", world, 5, waited_s=5, sure=True)
-        return scene(wait, entered=(Collective(5, op, ((8,),), "Float"),))
+        return wait_snapshot(wait, entered=(Collective(5, op, ((8,),), "Float"),))
 
-    def receiving(peer: int) -> Scene:
-        return scene(Wait("recv", "recv", "world", "world", pack([peer]), waited_s=5, sure=True))
+    def receiving(peer: int) -> WaitSnapshot:
+        return wait_snapshot(
+            Wait("recv", "recv", "world", "world", pack([peer]), waited_s=5, sure=True)
+        )
 
-    def job(scene_of: Callable[[int], Scene]) -> list[RankEvidence]:
-        return [RankEvidence(r, testimony=Testimony(scene=scene_of(r))) for r in range(size)]
+    def job(wait_snapshot_of: Callable[[int], WaitSnapshot]) -> list[RankEvidence]:
+        return [
+            RankEvidence(r, diagnostics=Diagnostics(wait_snapshot=wait_snapshot_of(r)))
+            for r in range(size)
+        ]
 
-    yield "one is late", job(lambda r: scene() if r == odd else inside("all_reduce")), odd
+    yield "one is late", job(lambda r: wait_snapshot() if r == odd else inside("all_reduce")), odd
     yield "a mismatch", job(lambda r: inside("broadcast" if r == odd else "all_reduce")), odd
     yield "a cycle through all", job(lambda r: receiving((r + 1) % size)), None
 

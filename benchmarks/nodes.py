@@ -32,7 +32,7 @@ NODE_TIMEOUT_S = 3
 SETTLE_S = 2  # For the spare to fork its standbys.
 SLOWER_AT_MOST = 2
 FASTER_AT_LEAST = 20
-ENGINES = ("c10d", "etcd")
+BACKENDS = ("c10d", "etcd")
 PEER = replace(
     TORCHRUN,
     command=[
@@ -47,19 +47,19 @@ def nodes(runs: int) -> Listing:
     flags = [f"--max-restarts={len(faults)}"]
     with running(REGROUP, WORKLOAD, *faults, ranks=NODES * RANKS, flags=flags) as job:
         alone = list(_restart_times_s(job, faults))
-    ours = {engine: list(_across_nodes_s(REGROUP, engine, faults)) for engine in ENGINES}
+    ours = {backend: list(_across_nodes_s(REGROUP, backend, faults)) for backend in BACKENDS}
 
     shape = f"{NODES} nodes of {RANKS} ranks"
     rows = [[f"A rank fails: 1 node of {NODES * RANKS} ranks", spread(alone, "s"), "", ""]]
-    for engine, times in ours.items():
+    for backend, times in ours.items():
         ratio = median(times) / median(alone)
         figure = f"{spread(times, 's')}, {ratio:.2f} times 1 node's"
         target = f"≤ {SLOWER_AT_MOST} times", met(ratio <= SLOWER_AT_MOST)
-        rows.append([f"A rank fails: {shape}, {engine}", figure, *target])
+        rows.append([f"A rank fails: {shape}, {backend}", figure, *target])
     rows.append([f"A rank fails: {shape}, torchrun", *_peer_cells(faults, median(ours["c10d"]))])
-    for engine, leader in (("c10d", False), ("etcd", False), ("etcd", True)):
-        label = f"{'The leader' if leader else 'A node'} is killed, with a warm spare: {engine}"
-        times = [_replacement_time_s(engine, leader) for _ in range(runs)]
+    for backend, leader in (("c10d", False), ("etcd", False), ("etcd", True)):
+        label = f"{'The leader' if leader else 'A node'} is killed, with a warm spare: {backend}"
+        times = [_replacement_time_s(backend, leader) for _ in range(runs)]
         rows.append(bounded(label, "s", times, NODE_TIMEOUT_S + 1))
     return Listing(
         "nodes: from a fault to the first finished step on all ranks",
@@ -88,10 +88,10 @@ def _peer_cells(faults: Sequence[str], ours_s: float) -> list[str]:
     return ["; ".join([figure, *words]), target, met(ratio >= FASTER_AT_LEAST)]
 
 
-def _across_nodes_s(launcher: Launcher, engine: str, faults: Sequence[str]) -> Iterator[float]:
+def _across_nodes_s(launcher: Launcher, backend: str, faults: Sequence[str]) -> Iterator[float]:
     # torchrun may spend several restarts on one fault.
     flags = [f"--max-restarts={5 * len(faults)}"]
-    with _cluster(launcher, engine, [*faults, "--count-faults"], flags) as add_node:
+    with _cluster(launcher, backend, [*faults, "--count-faults"], flags) as add_node:
         jobs = [add_node() for _ in range(NODES)]
         yield from _restart_times_s(jobs[0], faults)
 
@@ -101,14 +101,14 @@ def _restart_times_s(job: Job, faults: Sequence[str]) -> Iterator[float]:
         yield job.first_step_at(attempt + 1) - job.stamp(f"fault-{attempt}")
 
 
-def _replacement_time_s(engine: str, leader: bool) -> float:
+def _replacement_time_s(backend: str, leader: bool) -> float:
     flags = ["--max-restarts=1", f"--node-timeout={NODE_TIMEOUT_S}"]
-    with _cluster(REGROUP, engine, [], flags) as add_node:
+    with _cluster(REGROUP, backend, [], flags) as add_node:
         jobs = [add_node() for _ in range(NODES)]
         jobs[0].first_step_at()
         spare = add_node()
         spare.said("waits as a spare")
-        time.sleep(SETTLE_S + random.random())  # At any moment between two renewals of its claim.
+        time.sleep(SETTLE_S + random.random())  # At any moment between two renewals of its lease.
         killed_at = time.monotonic()
         jobs[0 if leader else -1].process.kill()
         return spare.first_step_at(1) - killed_at
@@ -116,15 +116,15 @@ def _replacement_time_s(engine: str, leader: bool) -> float:
 
 @contextmanager
 def _cluster(
-    launcher: Launcher, engine: str, arguments: Sequence[str], flags: Sequence[str]
+    launcher: Launcher, backend: str, arguments: Sequence[str], flags: Sequence[str]
 ) -> Iterator[Callable[[], Job]]:
     """Yields what starts one more node. The first leads, and under c10d it hosts the store."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
-        etcd = stack.enter_context(servers.etcd()) if engine == "etcd" else None
+        etcd = stack.enter_context(servers.etcd()) if backend == "etcd" else None
         endpoint = etcd.endpoints if etcd else f"127.0.0.1:{servers.free_port()}"
         flags = [*flags, f"--nnodes={NODES}", "--rdzv-id=bench"]
-        flags += [f"--rdzv-backend={engine}", f"--rdzv-endpoint={endpoint}"]
+        flags += [f"--rdzv-backend={backend}", f"--rdzv-endpoint={endpoint}"]
         jobs: list[Job] = []
 
         def add_node() -> Job:
@@ -133,7 +133,7 @@ def _cluster(
             job = start(launcher, folder, WORKLOAD, *arguments, ranks=RANKS, flags=own, log=log)
             stack.callback(job.end)
             jobs.append(job)
-            while etcd and etcd.count_keys() < 2:  # The founder's claim, and its charter.
+            while etcd and etcd.count_keys() < 2:  # The founder's lease, and its job record.
                 if job.status(0.05) is not None:
                     raise job.error("ended before it joined")
             return replace(job, ranks=NODES * RANKS)  # So it waits for every node's stamps.

@@ -35,7 +35,7 @@ def report(runs: int) -> Listing:
     written, shown = [], []
     with tempfile.TemporaryDirectory(prefix="bench-") as folder, chromium() as browser:
         source, page = Path(folder, "report.json"), Path(folder, "report.html")
-        source.write_text(json.dumps(long_story(INCIDENTS), indent=2))
+        source.write_text(json.dumps(long_report(INCIDENTS), indent=2))
         command = [sys.executable, "-m", "regroup", "report", source, "--html", page]
         for _ in range(runs):
             tab = browser.new_page()
@@ -57,13 +57,13 @@ def report(runs: int) -> Listing:
             bounded("both", "s", both, TARGET_S),
         ],
         notes=[
-            "A generated story: 64 ranks on 8 hosts, and in each incident a stack of 12 frames,"
+            "A generated report: 64 ranks on 8 hosts, and in each incident a stack of 12 frames,"
             f" no two alike. The report has {sizes[0]:.0f} MB and the page {sizes[1]:.1f} MB."
         ],
     )
 
 
-def long_story(count: int) -> dict[str, Any]:
+def long_report(count: int) -> dict[str, Any]:
     """Weeks of faults, with a bad host and a bad stretch."""
     draw, at = random.Random(0), 1.79e9
     incidents, timeline = [], []
@@ -73,7 +73,7 @@ def long_story(count: int) -> dict[str, Any]:
         timeline.append(
             dict(attempt=attempt, started_at=started_at, ended_at=at, world_size=64, nodes=8)
         )
-        [(kind, words, rung)] = draw.choices(_CAUSES, (8, 3, 5, 2, 1, 1))
+        [(kind, words, mode)] = draw.choices(_CAUSES, (8, 3, 5, 2, 1, 1))
         rank = draw.randrange(40, 44) if draw.random() < 0.2 else draw.randrange(64)
         summary = words.format(draw.randrange(10_000))
         stack = "".join(
@@ -83,11 +83,11 @@ def long_story(count: int) -> dict[str, Any]:
         )
         incident = dict(attempt=attempt, kind=kind, rank=rank, host=f"node-{rank // 8}", at=at)
         incident |= dict(summary=summary, traceback=f"Traceback:\n{stack}{summary}\n")
-        incident |= dict(recovery=rung, downtime_s=draw.uniform(0.1, 5))
+        incident |= dict(recovery=mode, downtime_s=draw.uniform(0.1, 5))
         incidents.append(incident | dict(victims=[r for r in range(64) if r != rank]))
         at += 0.05
-    story = dict(format=1, run_id="long-run", outcome="succeeded", attempts=count + 1)
-    return story | dict(incidents=incidents[:-1], timeline=timeline)
+    report = dict(format=1, run_id="long-run", outcome="succeeded", attempts=count + 1)
+    return report | dict(incidents=incidents[:-1], timeline=timeline)
 
 
 def no_browser() -> str:

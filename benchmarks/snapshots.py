@@ -9,7 +9,7 @@ from benchmarks.harness import MB, REGROUP, Job, Listing, Row, Target, ratio_at_
 
 RANKS = 4
 SIZES = ("small", "large")
-# The first two snapshots allocate their slots, and the first `async_save` imports its code.
+# The first two snapshots allocate their buffers, and the first `async_save` imports its code.
 WARM_UP = {"snapshot": 2, "copy": 2, "async_save": 1}
 LESS = Target("ratio < 1", lambda row: row.ratio < 1)
 FIGURES = (
@@ -52,7 +52,7 @@ def snapshot(runs: int) -> Listing:
 def _measure(size: str) -> dict[str, list[float]]:
     with running(REGROUP, "snapshots.py", size, ranks=RANKS, flags=["--max-restarts=1"]) as job:
         figures = _slowest_ms(job, "pauses")
-        figures |= {"state": [job.result("bytes") / MB], "memory": [_slot_bytes(job) / MB]}
+        figures |= {"state": [job.result("bytes") / MB], "memory": [_buffer_bytes(job) / MB]}
         (job.folder / "go").touch()
         return figures | _slowest_ms(job, "restore")
 
@@ -66,7 +66,7 @@ def _slowest_ms(job: Job, result: str) -> dict[str, list[float]]:
     return figures
 
 
-def _slot_bytes(job: Job) -> int:
+def _buffer_bytes(job: Job) -> int:
     """The pages that the agent's snapshot memfds hold."""
     sizes = {}
     for descriptor in Path(f"/proc/{job.process.pid}/fd").iterdir():

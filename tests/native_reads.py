@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from regroup.worker.libraries import Library
+from regroup.worker.warm.libraries import Library
 
 TRACER = r"""
 #define _GNU_SOURCE

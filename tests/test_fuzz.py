@@ -17,16 +17,16 @@ from hypothesis import strategies as st
 
 import regroup
 from regroup.cli import describe, flags
-from regroup.cluster import records
-from regroup.core import messages as m
-from regroup.core import protocol as p
-from regroup.core import seal
-from regroup.core.evidence import Raised, RankEvidence
-from regroup.core.evidence import Testimony as Said
-from regroup.core.faults import parse_fault
-from regroup.core.membership import Member, Seat
+from regroup.core.diagnosis.evidence import Diagnostics as Said
+from regroup.core.diagnosis.evidence import Raised, RankEvidence
+from regroup.core.drill.faults import parse_fault
+from regroup.core.job.assigning import Assignment, Member
 from regroup.core.spec import Refusal
+from regroup.core.wire import messages as m
+from regroup.core.wire import protocol as p
+from regroup.core.wire import signing
 from regroup.process.channel import Channel
+from regroup.rendezvous import records
 
 ODD = ["", " ", "-", "--", "0", "1", "2", "-1", "1:2", "2:1", "0:1,1:3", "1e999", "nan", "9" * 5000]
 ODD += ["٣", "²", "a=b", "a:1", "[::1]:5", "[", ":", ",", "c10d", "etcd", "kill:after=1", "\udcff"]
@@ -99,7 +99,7 @@ def mangled(draw, whole):
 
 
 SAID = Said(raised=Raised("ValueError: x", "trace", at=1.0), status=1)
-BODY = msgspec.msgpack.encode(m.Testified(SAID))
+BODY = msgspec.msgpack.encode(m.Reported(SAID))
 BOMBS = [b"\xdd\xff\xff\xff\xff", b"\x91" * 100_000, b"\x82\xa1x" + b"\x91" * 100_000]
 
 
@@ -116,25 +116,25 @@ def test_messages_from_workers(body, more, descriptor):
         assert channel.take() is None and channel.ended
 
 
-PAGE = records.Page((p.StartAttempt(1, (Seat(Member("a"), 0),)), p.Finish("failed", 1)), 1.0)
-SEALED = records.pack(b"key", "place", PAGE)
+PAGE = records.Page((p.StartAttempt(1, (Assignment(Member("a"), 0),)), p.Finish("failed", 1)), 1.0)
+SIGNED = records.pack(b"key", "place", PAGE)
 
 
 @settings(max_examples=300)
-@given(mangled(SEALED), mangled(msgspec.msgpack.encode(PAGE)) | st.sampled_from(BOMBS))
-def test_records_from_the_engine(changed, content):
+@given(mangled(SIGNED), mangled(msgspec.msgpack.encode(PAGE)) | st.sampled_from(BOMBS))
+def test_records_from_the_backend(changed, content):
     found = records.unpack(b"key", "place", changed, records.Page)
-    assert found == (PAGE if changed == SEALED else None)
-    sealed = seal.seal(b"key", "place", zlib.compress(content))
-    assert isinstance(records.unpack(b"key", "place", sealed, records.Page), records.Page | None)
-    assert records.read_charter(content) is None
+    assert found == (PAGE if changed == SIGNED else None)
+    signed = signing.sign(b"key", "place", zlib.compress(content))
+    assert isinstance(records.unpack(b"key", "place", signed, records.Page), records.Page | None)
+    assert records.read_job_record(content) is None
 
 
 def test_a_record_that_unpacks_to_far_more_is_dropped_in_bounded_memory():
-    sealed = seal.seal(b"key", "place", zlib.compress(bytes(200 << 20), 1))
-    assert len(sealed) < records.MAX_RECORD
+    signed = signing.sign(b"key", "place", zlib.compress(bytes(200 << 20), 1))
+    assert len(signed) < records.MAX_RECORD
     tracemalloc.start()
-    found = records.unpack(b"key", "place", sealed, records.Page)
+    found = records.unpack(b"key", "place", signed, records.Page)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found is None and peak < 40 << 20
@@ -143,9 +143,11 @@ def test_a_record_that_unpacks_to_far_more_is_dropped_in_bounded_memory():
 def test_evidence_too_large_for_a_record_is_shortened_and_not_lost():
     noise = torch.randint(33, 127, (64, 30_000), dtype=torch.uint8).numpy()
     traces = (Raised("E", row.tobytes().decode()) for row in noise)
-    ranks = tuple(RankEvidence(n, testimony=Said(raised=raised)) for n, raised in enumerate(traces))
-    sealed = records.pack(b"key", "place", records.Told("a", 0, 0.0, p.Account(0, ranks)))
-    assert len(records.unpack(b"key", "place", sealed, records.Told).fact.ranks) == 64
+    ranks = tuple(
+        RankEvidence(n, diagnostics=Said(raised=raised)) for n, raised in enumerate(traces)
+    )
+    signed = records.pack(b"key", "place", records.Told("a", 0, 0.0, p.Account(0, ranks)))
+    assert len(records.unpack(b"key", "place", signed, records.Told).fact.ranks) == 64
 
 
 STORED = ROOT / "tests/formats/checkpoint-1"

@@ -9,18 +9,18 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from regroup.comm.after_import import after_import
+from regroup.torch_compat.after_import import after_import
 
 if TYPE_CHECKING:
-    from regroup.comm.aborting import abort
-    from regroup.comm.block import process_group
-    from regroup.comm.flag import AbortFlag, abort_flag
-    from regroup.comm.waiting import raise_for, wait
     from regroup.core.errors import Aborted, InjectedFault, StateError, WaitTimeout
-    from regroup.state.batches import Batches
+    from regroup.state.data.batches import Batches
     from regroup.state.loop import State
+    from regroup.torch_compat.aborting import abort
+    from regroup.torch_compat.block import process_group
+    from regroup.torch_compat.flag import AbortFlag, abort_flag
+    from regroup.torch_compat.waiting import raise_for, wait
     from regroup.worker.identity import attempt, on_rank_zero, run_id
-    from regroup.worker.interrupt import uninterrupted
+    from regroup.worker.monitor.interrupt import uninterrupted
     from regroup.worker.restart import restartable
 
 __version__ = "0.1.0"
@@ -46,23 +46,23 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AbortFlag": "comm.flag",
+    "AbortFlag": "torch_compat.flag",
     "Aborted": "core.errors",
-    "Batches": "state.batches",
+    "Batches": "state.data.batches",
     "InjectedFault": "core.errors",
     "State": "state.loop",
     "StateError": "core.errors",
     "WaitTimeout": "core.errors",
-    "abort": "comm.aborting",
-    "abort_flag": "comm.flag",
+    "abort": "torch_compat.aborting",
+    "abort_flag": "torch_compat.flag",
     "attempt": "worker.identity",
     "on_rank_zero": "worker.identity",
-    "process_group": "comm.block",
-    "raise_for": "comm.waiting",
+    "process_group": "torch_compat.block",
+    "raise_for": "torch_compat.waiting",
     "restartable": "worker.restart",
     "run_id": "worker.identity",
-    "uninterrupted": "worker.interrupt",
-    "wait": "comm.waiting",
+    "uninterrupted": "worker.monitor.interrupt",
+    "wait": "torch_compat.waiting",
 }
 
 
@@ -86,7 +86,7 @@ def __dir__() -> list[str]:
 
 def _hook_torch() -> None:
     if sys.platform == "linux" and sys.modules["torch"].distributed.is_available():
-        importlib.import_module("regroup.comm.hooks")
+        importlib.import_module("regroup.torch_compat.hooks")
 
 
 after_import("torch", _hook_torch)

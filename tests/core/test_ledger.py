@@ -5,19 +5,19 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from regroup.core import ledger as book
-from regroup.core.manifest import Piece, overlap, share_out
-from regroup.core.replication import name_of
+from regroup.core.snapshot import coordinator as book
+from regroup.core.snapshot.manifest import Piece, overlap, share_out
+from regroup.core.snapshot.replication import name_of
 
 RANKS = 3
 
 
 class World:
-    """Each move is one small act of a rank or the writer. A slot holds (step, attempt) or junk."""
+    """Each move is one small act of a rank or the writer. A buffer holds (step, attempt) or junk."""
 
     def __init__(self):
-        self.ledger = book.Ledger(RANKS)
-        self.slots = [[None, None] for _ in range(RANKS)]
+        self.coordinator = book.Coordinator(RANKS)
+        self.buffers = [[None, None] for _ in range(RANKS)]
         self.attempt, self.disk, self.reading, self.published = -1, [], None, []
         self.drifting, self.voted = set(), {}
         self.restart()
@@ -26,7 +26,7 @@ class World:
         self.attempt += 1
         self.grants, self.inboxes = {}, [[] for _ in range(RANKS)]
         self.ranks = [self.life(rank) for rank in range(RANKS)]
-        self.feed(book.NewAttempt(RANKS, whole=self.ledger.whole))
+        self.feed(book.NewAttempt(RANKS, whole=self.coordinator.whole))
 
     def life(self, rank):
         self.inboxes[rank].append(book.Open(1, b"folder", timed_saves=False))
@@ -35,17 +35,17 @@ class World:
             while rank not in self.grants:
                 yield
             grant = self.grants.pop(rank)
-            if grant.slot is None:
+            if grant.buffer is None:
                 return
             if step is None:
                 step = grant.whole.step if grant.whole else 0
-                for slots in self.slots if grant.whole else ():  # A restore reads every rank's.
+                for buffers in self.buffers if grant.whole else ():  # A restore reads every rank's.
                     yield
-                    assert slots[grant.whole.slot][0] == step
+                    assert buffers[grant.whole.buffer][0] == step
             step += 1
-            self.slots[rank][grant.slot] = "junk"
+            self.buffers[rank][grant.buffer] = "junk"
             yield
-            self.slots[rank][grant.slot] = (step, self.attempt)
+            self.buffers[rank][grant.buffer] = (step, self.attempt)
             yield
             apart = apart or bool(grant.unequal)
             checksums = {} if apart else {name_of("weight", ""): int(rank in self.drifting)}
@@ -56,7 +56,7 @@ class World:
             self.inboxes[rank].append(vote)
 
     def feed(self, event):
-        self.ledger, actions = book.decide(self.ledger, event, 1.0)
+        self.coordinator, actions = book.decide(self.coordinator, event, 1.0)
         for action in actions:
             if isinstance(action, book.Tell):
                 self.grants[action.rank] = action.grant
@@ -85,8 +85,8 @@ class World:
         elif name == "kill writer" and self.reading:
             self.reading = None
             self.feed(book.WriterLost())
-        if whole := self.ledger.whole:
-            [(step, attempt)] = {slots[whole.slot] for slots in self.slots}
+        if whole := self.coordinator.whole:
+            [(step, attempt)] = {buffers[whole.buffer] for buffers in self.buffers}
             first, *others = (self.voted[step, attempt, rank] for rank in range(RANKS))
             assert all(other == first for other in others), "one copy is kept of what differs"
             assert step == whole.step >= max(self.published, default=0)
@@ -96,7 +96,7 @@ class World:
         order, read = self.reading
         whole = order.whole
         if len(read) < RANKS:
-            read.append(self.slots[len(read)][whole.slot])
+            read.append(self.buffers[len(read)][whole.buffer])
             if len(read) == RANKS:
                 self.feed(book.Copied(order.serial))
         else:
@@ -137,22 +137,22 @@ def test_a_kill_at_every_point_of_a_run_leaves_the_newest_whole_step_for_the_dis
             world.feed(book.Flush())
             while world.reading:
                 world.write()
-            assert world.disk[-1] == world.ledger.whole.step > 2
+            assert world.disk[-1] == world.coordinator.whole.step > 2
 
 
 def test_snapshots_go_on_once_ranks_keep_their_own_of_what_differs():
     world = World()
     for move in [("all", 0)] * 3 + [("drift", 1)]:
         world.move(*move)
-    before = world.ledger.whole.step
+    before = world.coordinator.whole.step
     for _ in range(12):
         world.move("all", 0), world.move("write", 0)
-    assert world.ledger.whole.step > before + 3
+    assert world.coordinator.whole.step > before + 3
 
 
 def test_the_default_interval_costs_under_two_percent():
-    ledger = book.Ledger(1)
-    ledger, [tell] = book.decide(ledger, book.FromRank(0, book.Vote(1, 0.1, 0.25)), 0.0)
+    coordinator = book.Coordinator(1)
+    coordinator, [tell] = book.decide(coordinator, book.FromRank(0, book.Vote(1, 0.1, 0.25)), 0.0)
     assert 0.01 < 0.1 / (tell.grant.interval * 0.25) < 0.02
 
 
@@ -175,7 +175,11 @@ def test_overlap():
 
 
 def test_a_write_that_a_restart_cuts_begins_again():
-    ledger = book.Ledger(1, settings=book.Open(1, b"folder", timed_saves=False))
-    ledger, [first, _] = book.decide(ledger, book.FromRank(0, book.Vote(4, save=True)), 0.0)
-    ledger, [again] = book.decide(ledger, book.NewAttempt(1, 2, ledger.whole, anew=True), 1.0)
+    coordinator = book.Coordinator(1, settings=book.Open(1, b"folder", timed_saves=False))
+    coordinator, [first, _] = book.decide(
+        coordinator, book.FromRank(0, book.Vote(4, save=True)), 0.0
+    )
+    coordinator, [again] = book.decide(
+        coordinator, book.NewAttempt(1, 2, coordinator.whole, anew=True), 1.0
+    )
     assert (again.whole, again.serial) == (first.whole, first.serial + 1)

@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation import Simulation
 
-from regroup.core import job_state as job
-from regroup.core import messages as m
-from regroup.core import node_state as n
-from regroup.core import protocol as p
-from regroup.core.evidence import Death, Raised
-from regroup.core.evidence import Testimony as Said
-from regroup.core.faults import parse_fault
+from regroup.core.diagnosis.evidence import Death, Raised
+from regroup.core.diagnosis.evidence import Diagnostics as Said
+from regroup.core.drill.faults import parse_fault
+from regroup.core.job import state as job
+from regroup.core.node import state as n
+from regroup.core.wire import messages as m
+from regroup.core.wire import protocol as p
 
 
 def delays(sim):
@@ -43,7 +43,7 @@ def test_evidence_is_taken_before_anything_is_aborted():
     sim.train()
     sim.raises(0)
     assert sim.seen(m.Ask) and not sim.seen(m.Abort)
-    sim.tell(1, m.Testified(Said()))
+    sim.tell(1, m.Reported(Said()))
     assert len(sim.seen(m.Abort)) == 2
 
 
@@ -52,7 +52,7 @@ def test_a_rank_still_in_the_culprits_last_collective_may_meet_the_same_error(en
     sim = Simulation()
     sim.train()
     sim.raises(0, collectives=3)
-    sim.tell(1, m.Testified(Said(waiting=True, collectives=entered)))
+    sim.tell(1, m.Reported(Said(waiting=True, collectives=entered)))
     sim.wait(2)
     assert [at for at, _ in sim.seen(p.EndAttempt)] == [ended_at]
 
@@ -60,13 +60,13 @@ def test_a_rank_still_in_the_culprits_last_collective_may_meet_the_same_error(en
 def test_a_victims_news_waits_for_the_culprits_death():
     sim = Simulation()
     sim.train()
-    sim.tell(0, m.Testified(Said(raised=Raised("reset", "", "lost-contact"), status=1)))
+    sim.tell(0, m.Reported(Said(raised=Raised("reset", "", "lost-contact"), status=1)))
     sim.wait(2)
     sim.exit(1, -9)
-    assert [(i.rank, i.kind) for i in sim.story.incidents] == [(1, "signal")]
+    assert [(i.rank, i.kind) for i in sim.report.incidents] == [(1, "signal")]
 
 
-def test_each_rung_gives_way_to_the_next():
+def test_each_mode_gives_way_to_the_next():
     sim = Simulation(max_restarts=1)
     sim.train()
     sim.exit(0, 3)
@@ -75,14 +75,14 @@ def test_each_rung_gives_way_to_the_next():
         sim.seen, (m.Abort, m.Signal, m.Kill, n.GiveUp)
     )
     assert (termed - aborted, killed - aborted, given_up - killed) == (1, 30, 15)
-    assert term.signum == signal.SIGTERM and sim.story.attempts == 2
+    assert term.signum == signal.SIGTERM and sim.report.attempts == 2
 
 
 def test_a_rank_that_unwinds_has_the_whole_grace():
     sim = Simulation()
     sim.train()
     sim.exit(0, 3)
-    sim.tell(1, m.Testified(Said()), m.Unwinding())
+    sim.tell(1, m.Reported(Said()), m.Unwinding())
     sim.wait(29)
     assert not sim.seen(m.Signal) and not sim.seen(m.Kill)
 
@@ -92,7 +92,7 @@ def test_downtime_runs_from_the_fault_to_the_new_groups():
     sim.fail()
     sim.wait(0.125)
     sim.train()
-    assert [(i.recovery, i.downtime_s) for i in sim.story.incidents] == [("warm", 0.125)]
+    assert [(i.recovery, i.downtime_s) for i in sim.report.incidents] == [("warm", 0.125)]
 
 
 def test_every_counts_from_each_start_of_training_and_after_fires_once():
@@ -125,7 +125,7 @@ MOVES = st.one_of(
         st.just("tell"),
         RANKS,
         st.sampled_from(
-            [m.Testified(Said()), m.Unwinding(), n.Detached(100), m.WentCold("why", True)]
+            [m.Reported(Said()), m.Unwinding(), n.Detached(100), m.WentCold("why", True)]
             + [m.Entered(0, 5.0), m.Entered(1, 5.0), m.Parked(), m.Left()] * 2
             + [m.CannotStay("why", stuck) for stuck in (False, True)]
         ),
@@ -158,7 +158,7 @@ def test_whatever_happens_the_budget_holds_and_no_wait_is_endless(budget, moves)
         sum(over.verdict.then == "restart" for _, over in sim.seen(p.AttemptOver) if over.verdict)
         <= budget
     )
-    assert len({i.attempt for i in sim.story.incidents}) == len(sim.story.incidents)
+    assert len({i.attempt for i in sim.report.incidents}) == len(sim.report.incidents)
     sim.feed(n.Signalled(signal.SIGTERM))
     sim.wait(3600)
     assert len(sim.seen(p.Finish)) == 1 and not sim.living

@@ -1,4 +1,4 @@
-"""Several launchers on a clock of our own, over an imaginary engine, with imaginary ranks."""
+"""Several launchers on a clock of our own, over an imaginary backend, with imaginary ranks."""
 
 import math
 import signal
@@ -8,15 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from regroup.core import claims, membership, presence
-from regroup.core import linkage as k
-from regroup.core import presence_state as s
-from regroup.core import protocol as p
-from regroup.core.evidence import Death, RankEvidence
-from regroup.core.ledger import Whole
-from regroup.core.membership import Member, arrange
+from regroup.core import config
+from regroup.core.diagnosis.evidence import Death, RankEvidence
+from regroup.core.job import assigning
+from regroup.core.job.assigning import Member, arrange
+from regroup.core.member import membership
+from regroup.core.member import state as s
+from regroup.core.snapshot.coordinator import Whole
+from regroup.core.snapshot.placement import Kept, is_usable, replica_peer, sources
 from regroup.core.spec import ClusterSpec, JobSpec
-from regroup.core.whereabouts import Kept, buddy, is_usable, sources
+from regroup.core.wire import protocol as p
+from regroup.core.wire import rendezvous as k
 
 TIMEOUT_S = 10.0
 
@@ -25,7 +27,7 @@ class Launcher:
     def __init__(self, world, number):
         self.world = world
         member = Member(f"n{number}", pid=number, node_rank=number, terms=world.spec.terms)
-        self.state = s.new_presence(world.spec, member, world.now)
+        self.state = s.new_membership(world.spec, member, world.now)
         self.status = None
         self.inbox, self.outbox = deque([s.Available()]), deque()
         self.frozen = self.cut = self.lagging = False
@@ -34,8 +36,8 @@ class Launcher:
         self.cursor, self.term, self.next = math.inf, 0, 0
 
     @property
-    def story(self):
-        return self.state.story
+    def report(self):
+        return self.state.report
 
     @property
     def awake(self):
@@ -47,24 +49,24 @@ class Launcher:
         if self.running is not None and world.now >= self.hold:
             self.fail(Death(-9, fenced=True))
         if self.outbox and not self.cut:
-            self.ask_engine(self.outbox.popleft())
+            self.ask_backend(self.outbox.popleft())
         elif world.boxes.get(self.term) and not self.cut:
             self.inbox.append(world.boxes[self.term].popleft())
         elif self.cursor < len(world.log) and not (self.cut or self.lagging):
             self.inbox.append(k.Entry(self.cursor, world.log[self.cursor]))
             self.cursor += 1
-        elif self.inbox or presence.deadline(self.state) <= world.now - self.slept_s:
+        elif self.inbox or membership.deadline(self.state) <= world.now - self.slept_s:
             event = self.inbox.popleft() if self.inbox else s.Tick()
             if isinstance(event, k.Renewed):
-                self.hold = max(self.hold, event.at + claims.HOLD * TIMEOUT_S)
-            self.state, actions = presence.decide(self.state, event, world.now - self.slept_s)
+                self.hold = max(self.hold, event.at + config.FENCE * TIMEOUT_S)
+            self.state, actions = membership.decide(self.state, event, world.now - self.slept_s)
             for action in actions:
                 self.carry_out(action)
         else:
             return False
         return True
 
-    def ask_engine(self, order):
+    def ask_backend(self, order):
         world = self.world
         match order:
             case k.Join(forsaken=""):
@@ -107,8 +109,8 @@ class Launcher:
     def obey(self, decision):
         if isinstance(decision, p.StartAttempt):
             assert self.running is None
-            if (index := membership.index_of(decision.seats, self.state.name)) is not None:
-                self.place = membership.place(decision.seats, index, decision.attempt, 0)
+            if (index := assigning.index_of(decision.assignments, self.state.name)) is not None:
+                self.place = assigning.place(decision.assignments, index, decision.attempt, 0)
                 self.running, self.death = decision.attempt, None
                 self.tell(p.Training(decision.attempt, "warm"))
         elif isinstance(decision, p.Testify):
@@ -187,9 +189,9 @@ class World:
             node.tell(p.StopAsked(signal.SIGTERM))
 
     @property
-    def seats(self):
-        changes = [start for start in self.decisions(p.StartAttempt) if start.seats]
-        return [seat.member.pid for seat in changes[-1].seats]
+    def assignments(self):
+        changes = [start for start in self.decisions(p.StartAttempt) if start.assignments]
+        return [assignment.member.pid for assignment in changes[-1].assignments]
 
 
 def test_a_verdict_waits_until_every_node_has_answered_or_expired():
@@ -197,8 +199,8 @@ def test_a_verdict_waits_until_every_node_has_answered_or_expired():
     world.move("frozen", 2), world.move("fail", 1), world.wait(7)
     assert world.decisions(p.Testify) and not world.decisions(p.EndAttempt)
     world.wait(4)
-    [incident] = world.launchers[0].story.incidents
-    assert (incident.rank, incident.kind, world.seats) == (1, "exit", [0, 1])
+    [incident] = world.launchers[0].report.incidents
+    assert (incident.rank, incident.kind, world.assignments) == (1, "exit", [0, 1])
 
 
 def test_a_spare_that_comes_in_the_middle_of_a_restart_waits():
@@ -207,8 +209,8 @@ def test_a_spare_that_comes_in_the_middle_of_a_restart_waits():
     world.move("fail", 0), world.move("frozen", 1), world.move("come"), world.wait(4)
     assert len(world.decisions(p.Admitted)) == 3 and len(world.decisions(p.StartAttempt)) == 1
     world.move("frozen", 1), world.wait(2)
-    assert world.seats == [0, 1, 2] and len(world.decisions(p.Recovered)) == 1
-    assert world.launchers[2].story == world.launchers[0].story
+    assert world.assignments == [0, 1, 2] and len(world.decisions(p.Recovered)) == 1
+    assert world.launchers[2].report == world.launchers[0].report
 
 
 @pytest.mark.parametrize("moment", range(0, 40, 2))
@@ -216,8 +218,8 @@ def test_the_leader_can_die_at_any_moment_of_a_restart(moment):
     world = World(2, 2, 3)
     world.move("fail", 1), world.run(moment), world.move("kill", 0), world.wait(25)
     _, second, third = world.launchers
-    assert second.running == third.running == second.story.attempts - 1
-    assert second.story == third.story and second.story.incidents
+    assert second.running == third.running == second.report.attempts - 1
+    assert second.report == third.report and second.report.incidents
 
 
 def test_a_latecomer_does_not_take_the_nodes_of_long_ago_for_the_job():
@@ -227,21 +229,21 @@ def test_a_latecomer_does_not_take_the_nodes_of_long_ago_for_the_job():
     world.move("come")
     late = world.launchers[-1]
     while late.cursor == math.inf or late.cursor < len(world.log):
-        while late.inbox or late.outbox or presence.deadline(late.state) <= world.now:
+        while late.inbox or late.outbox or membership.deadline(late.state) <= world.now:
             log, world.log = world.log, []  # Its checks are answered sooner than the log comes.
             late.step()
             world.log = log
         late.step()
         world.now += 0.1
     world.wait(1)
-    assert late.state.admitted and late.story == world.launchers[-2].story
+    assert late.state.admitted and late.report == world.launchers[-2].report
 
 
 def test_facts_that_reach_a_new_leader_before_its_own_lead_are_not_lost():
     world = World(2, 2, 0)
     world.move("come"), world.move("lagging", 0), world.move("come"), world.wait(1)
     world.move("lagging", 0), world.wait(1)
-    assert world.seats == [0, 1]
+    assert world.assignments == [0, 1]
 
 
 def test_a_second_ctrl_c_is_final_also_when_no_leader_answers():
@@ -258,7 +260,7 @@ def test_a_leader_that_leaves_once_its_ranks_are_done_is_not_taken_for_lost():
     world.launchers[0].clear(), world.wait(1), world.move("stop", 0), world.wait(15)
     world.launchers[1].clear(), world.wait(1)
     assert [node.status for node in world.launchers] == [143, 0]
-    assert world.launchers[1].story.attempts == 1
+    assert world.launchers[1].report.attempts == 1
 
 
 def test_a_spare_that_breaks_goes_alone():
@@ -285,7 +287,7 @@ NAMES = ["wait", "steps", "steps", "fail", "fail", "kill", "frozen", "cut", "sto
     st.sampled_from([1, 99]),
     st.lists(st.tuples(st.sampled_from(NAMES), st.integers(0, 11)), max_size=16),
 )
-def test_whatever_happens_one_side_trains_and_all_end_with_one_story(sizes, budget, moves):
+def test_whatever_happens_one_side_trains_and_all_end_with_one_report(sizes, budget, moves):
     world = World(*sizes, 4, budget)
     for move in moves:
         world.move(*move)
@@ -302,10 +304,10 @@ def test_whatever_happens_one_side_trains_and_all_end_with_one_story(sizes, budg
     assert attempts == list(range(len(attempts))) and len(world.decisions(p.Finish)) <= 1
     verdicts = [over.verdict for over in world.decisions(p.AttemptOver) if over.verdict]
     assert sum(verdict.then == "restart" for verdict in verdicts) <= budget
-    assert len({node.story for node in world.launchers if node.status == 0}) <= 1
+    assert len({node.report for node in world.launchers if node.status == 0}) <= 1
 
 
-def seated(names, before=(), shunned=(), **cluster):
+def assigned(names, before=(), shunned=(), **cluster):
     """A capital letter is a node with two ranks."""
     roster = {name: Member(name, nproc=1 + name.isupper()) for name in names}
     spec = ClusterSpec(**{"min_nodes": 2, "max_nodes": 3, **cluster})
@@ -325,9 +327,9 @@ def seated(names, before=(), shunned=(), **cluster):
         ("abc", "a", "", None),
     ],
 )
-def test_seats(before, roster, shunned, after):
-    seats = seated(roster, seated(before), list(shunned))
-    assert (seats and "".join(seat.name for seat in seats)) == after
+def test_assignments(before, roster, shunned, after):
+    assignments = assigned(roster, assigned(before), list(shunned))
+    assert (assignments and "".join(assignment.name for assignment in assignments)) == after
 
 
 NODES = st.lists(st.sampled_from("abcDEF"), min_size=1, max_size=5, unique=True)
@@ -335,20 +337,20 @@ NODES = st.lists(st.sampled_from("abcDEF"), min_size=1, max_size=5, unique=True)
 
 @given(NODES, NODES)
 def test_a_usable_snapshot_is_restored_only_from_nodes_that_hold_it(first, second):
-    old = seated(first, min_nodes=1, max_nodes=4)
-    new = seated(second, old, min_nodes=1, max_nodes=4)
-    kept, present = Kept(Whole(7, 0), old), {seat.name for seat in new}
-    lost = [seat for seat in old if seat.name not in present]
+    old = assigned(first, min_nodes=1, max_nodes=4)
+    new = assigned(second, old, min_nodes=1, max_nodes=4)
+    kept, present = Kept(Whole(7, 0), old), {assignment.name for assignment in new}
+    lost = [assignment for assignment in old if assignment.name not in present]
     assert is_usable(kept, new) or len(lost) > 1 or len(old) == 1
     assert is_usable(Kept(Whole(7, 0, bound=True), old), new) == (old == new)
-    same_size = membership.world_size(old) == membership.world_size(new)
-    for index, seat in enumerate(new if is_usable(kept, new) else ()):
+    same_size = assigning.world_size(old) == assigning.world_size(new)
+    for index, assignment in enumerate(new if is_usable(kept, new) else ()):
         found = sources(kept, new, index)
         assert [source.rank for source in found if source.full] in [list(s.ranks) for s in old]
-        assert {source.rank for source in found} >= set(seat.ranks if same_size else [0])
+        assert {source.rank for source in found} >= set(assignment.ranks if same_size else [0])
         for source in found:
             [home] = [at for at, one in enumerate(old) if source.rank in one.ranks]
-            holders = {old[home].name} | (set() if source.full else {buddy(old, home)})
+            holders = {old[home].name} | (set() if source.full else {replica_peer(old, home)})
             assert source.node in holders & present
 
 
@@ -357,10 +359,10 @@ def test_a_usable_snapshot_is_restored_only_from_nodes_that_hold_it(first, secon
 )
 def test_a_slow_import_is_not_held_against_the_endpoint(imported_at, ends_at, words):
     cluster = ClusterSpec("tcpstore", (("127.0.0.1", 1),), "id", 2, 2, join_timeout_s=10)
-    state = s.new_presence(JobSpec("id", ("train.py",), cluster=cluster), Member("a"), 0)
-    state, _ = presence.decide(state, s.Tick(), 49)
+    state = s.new_membership(JobSpec("id", ("train.py",), cluster=cluster), Member("a"), 0)
+    state, _ = membership.decide(state, s.Tick(), 49)
     if imported_at:
-        state, _ = presence.decide(state, s.Available(), imported_at)
-    assert presence.deadline(state) == ends_at
-    said, ended = presence.decide(state, s.Tick(), ends_at)[1]
+        state, _ = membership.decide(state, s.Available(), imported_at)
+    assert membership.deadline(state) == ends_at
+    said, ended = membership.decide(state, s.Tick(), ends_at)[1]
     assert words in said.text and ended == s.Exit(1)

@@ -6,7 +6,7 @@ import pytest
 from cards import CUDA, blames
 from harness import TORCHRUN
 
-from regroup.comm import private
+from regroup.torch_compat import private
 
 START = """
 import torch, torch.distributed as dist, regroup

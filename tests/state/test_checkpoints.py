@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import regroup
-from regroup.comm import flag
+from regroup.torch_compat import flag
 
 
 @pytest.fixture(autouse=True)

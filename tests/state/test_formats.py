@@ -9,7 +9,7 @@ from harness import ROOT
 from torch.utils.data import DataLoader
 
 import regroup
-from regroup.comm import flag
+from regroup.torch_compat import flag
 
 
 def stored(name, tmp_path):

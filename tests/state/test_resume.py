@@ -30,7 +30,7 @@ def ends_of(job, ranks=3):
 
 
 @pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp2"])
-def test_bit_for_bit_after_faults_on_every_rung(jobs, fsdp):
+def test_bit_for_bit_after_faults_on_every_mode(jobs, fsdp):
     unbroken = ends_of(train(jobs, fsdp=fsdp).ends(0))
     assert unbroken[0][1] == list(range(14))
     for restartable in (False, True):
@@ -205,8 +205,10 @@ def test_replicated_state_is_kept_once_a_node(jobs):
     )
     for rank in range(3):
         job.fact(f"done{rank}")
-    slots = [fd for fd in Path(f"/proc/{job.pid}/fd").iterdir() if "snapshot" in str(fd.readlink())]
-    sizes = [slot.stat().st_size for slot in slots]
+    buffers = [
+        fd for fd in Path(f"/proc/{job.pid}/fd").iterdir() if "snapshot" in str(fd.readlink())
+    ]
+    sizes = [buffer.stat().st_size for buffer in buffers]
     job.tell("go")
     assert len(sizes) == 6 and 2 * 16e6 < sum(sizes) < 2.05 * 16e6 and job.ends(0)
 

@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils.data import DataLoader
 
 import regroup
-from regroup.comm import flag
+from regroup.torch_compat import flag
 
 Pair = collections.namedtuple("Pair", "left right")
 Access = enum.Flag("Access", "READ WRITE")

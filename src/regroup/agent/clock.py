@@ -3,7 +3,7 @@
 import math
 import time
 
-LOOK_S = 1.0  # The longest sleep while a deadline runs, so that a suspension can be told from it.
+from regroup.core import config
 
 
 class Clock:
@@ -15,7 +15,7 @@ class Clock:
         read_at, self._read_at = self._read_at, time.monotonic()
         overslept_s = self._read_at - read_at - self._sleep_s
         self._sleep_s = 0.0
-        if overslept_s > LOOK_S:
+        if overslept_s > config.AGENT_WAKE_S:
             self._skipped_s += overslept_s
         return self._read_at - self._skipped_s
 
@@ -28,5 +28,5 @@ class Clock:
     def sleep_until(self, deadline: float) -> float:
         """How long to sleep for. The next reading expects as much."""
         left_s = max(deadline - self.now(), 0)
-        self._sleep_s = left_s if left_s == math.inf else min(left_s, LOOK_S)
+        self._sleep_s = left_s if left_s == math.inf else min(left_s, config.AGENT_WAKE_S)
         return self._sleep_s

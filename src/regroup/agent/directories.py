@@ -6,27 +6,27 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from regroup.agent.switchboard import Switchboard
-from regroup.core import ledger
+from regroup.agent.event_loop import EventLoop
 from regroup.core.errors import StateError
+from regroup.core.snapshot import coordinator
 from regroup.core.text import one_line
 from regroup.process import lock
 
 
 class Directories:
-    def __init__(self, board: Switchboard) -> None:
+    def __init__(self, board: EventLoop) -> None:
         self._board = board
-        self._by_series: dict[str, bytes] = {}
+        self._by_state: dict[str, bytes] = {}
         self._waiting: dict[bytes, list[Callable[[str], None]]] = {}
         self._locking = threading.Lock()
         self._locks: dict[bytes, int] = {}  # By real path.
 
-    def claim(self, series: str, directory: bytes, job: str, then: Callable[[str], None]) -> None:
+    def claim(self, state: str, directory: bytes, job: str, then: Callable[[str], None]) -> None:
         """`then` is called on the loop, with the reason if the directory cannot be had."""
 
         def answer(refusal: str) -> None:
             if not refusal:
-                self._by_series[series] = directory
+                self._by_state[state] = directory
             then(refusal)
 
         def answer_all(refusal: str) -> None:
@@ -41,9 +41,9 @@ class Directories:
             self._waiting[directory] = [answer]
             self._board.aside(lambda: self._lock(directory, job), answer_all)
 
-    def here(self, series: str, write: ledger.Write) -> ledger.Write:
+    def here(self, state: str, write: coordinator.Write) -> coordinator.Write:
         """Shared storage may be mounted elsewhere on each node."""
-        return replace(write, directory=self._by_series.get(series) or write.directory)
+        return replace(write, directory=self._by_state.get(state) or write.directory)
 
     def _lock(self, directory: bytes, job: str) -> str:
         with self._locking:

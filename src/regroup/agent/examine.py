@@ -7,8 +7,8 @@ import time
 
 import psutil
 
-from regroup.core import stacks
-from regroup.core.scene import Examined
+from regroup.core.diagnosis import stacks
+from regroup.core.diagnosis.wait_snapshot import Examined
 from regroup.process import linux
 from regroup.process.signals import DUMP_STACKS
 

@@ -11,22 +11,24 @@ from collections.abc import Callable, Iterator, Sequence
 
 from regroup.agent import ports
 from regroup.agent.clock import Clock
-from regroup.agent.link import Echo, Link
+from regroup.agent.event_loop import EventLoop
 from regroup.agent.output import Output
 from regroup.agent.ports import Listeners
 from regroup.agent.ranks import Ranks
-from regroup.agent.switchboard import Switchboard
-from regroup.core import claims, injection, membership, node, presence, seal
-from regroup.core import linkage as k
-from regroup.core import messages as m
-from regroup.core import node_state as n
-from regroup.core import presence_state as s
-from regroup.core import protocol as p
+from regroup.agent.rendezvous import Client, Echo
+from regroup.core import config
+from regroup.core.job import assigning
+from regroup.core.member import membership
+from regroup.core.member import state as s
+from regroup.core.node import injection, ranks
+from regroup.core.node import state as n
 from regroup.core.spec import WARNINGS, JobSpec
+from regroup.core.wire import messages as m
+from regroup.core.wire import protocol as p
+from regroup.core.wire import rendezvous as k
+from regroup.core.wire import signing
 from regroup.process import linux, tree
 from regroup.process.signals import SignalPipe
-
-_EXIT_S = 3.0  # For the template and standbys. A rank's unkillable process was waited for already.
 
 
 def run(spec: JobSpec, notices: Sequence[str]) -> int:
@@ -58,13 +60,13 @@ class Agent:
         self._clock = Clock()
         self._news: deque[s.Event] = deque()
         self._status: int | None = None
-        self._presence = s.new_presence(spec, _member(spec, listeners), self._clock.now())
-        self._board = board = Switchboard()
+        self._membership = s.new_membership(spec, _member(spec, listeners), self._clock.now())
+        self._board = board = EventLoop()
         board.watch(signals, self._take_signals)
         hear = self._news.append
         self.ranks = Ranks(spec, listeners, board, self._clock, output, hear)
         template = self.ranks.template
-        link = Link(listeners.engine, template, board, hear)
+        link = Client(listeners.backend, template, board, hear)
         self._link = Echo(spec.master_addr, hear) if spec.cluster.alone else link
         if output.folders.temporary:
             template.order(m.RemoveAtEnd(os.fsencode(output.folders.root)))
@@ -72,7 +74,7 @@ class Agent:
 
     def run(self) -> int:
         while self._status is None:
-            deadline = min(node.deadline(self.ranks.node), presence.deadline(self._presence))
+            deadline = min(ranks.deadline(self.ranks.node), membership.deadline(self._membership))
             for handle in self._board.wait(self._clock.sleep_until(deadline)):
                 handle()
             self.ranks.post(n.Tick())
@@ -86,23 +88,23 @@ class Agent:
     def close(self) -> None:
         for line in injection.unfired(self.ranks.node):
             self._output.say(line)
-        tree.kill_all(_EXIT_S)
+        tree.kill_all(config.EXIT_S)
 
     def _take(self, news: s.Event) -> None:
         cluster = self._spec.cluster
         if isinstance(news, k.Renewed):
-            self.ranks.hold(news.at + claims.HOLD * cluster.node_timeout_s)
+            self.ranks.hold(news.at + config.FENCE * cluster.node_timeout_s)
             self.ranks.snapshots.check_peers()
-        self._presence, actions = presence.decide(self._presence, news, self._clock.now())
-        name = self._presence.name
-        if self._presence.welcomed or self._presence.end:
-            self._output.keep(self._presence.story)
+        self._membership, actions = membership.decide(self._membership, news, self._clock.now())
+        name = self._membership.name
+        if self._membership.welcomed or self._membership.end:
+            self._output.keep(self._membership.report)
         for action in actions:
             match action:
                 case s.Show():
                     self._output.show(action.decision)
                 case s.Obey(decision=p.Admitted()):
-                    key = seal.job_key(cluster.secret, cluster.job_id, self._presence.nonce)
+                    key = signing.job_key(cluster.secret, cluster.job_id, self._membership.nonce)
                     self.ranks.snapshots.identify(name, key)
                 case s.Obey():
                     self.ranks.obey(action.decision, name)
@@ -137,22 +139,22 @@ def _metrics(host: str, port: int) -> Callable[[Output, Ranks], None]:
     metrics = Metrics(host, port)
 
     def serve(output: Output, ranks: Ranks) -> None:
-        metrics.read = lambda: Reading(output.story, ranks.node.waited_s, ranks.snapshots.latest)
+        metrics.read = lambda: Reading(output.report, ranks.node.waited_s, ranks.snapshots.latest)
 
     return serve
 
 
-def _member(spec: JobSpec, listeners: Listeners) -> membership.Member:
+def _member(spec: JobSpec, listeners: Listeners) -> assigning.Member:
     host, cluster = socket.gethostname(), spec.cluster
     arguments = hashlib.sha256(ascii(spec.command[1:]).encode()).hexdigest()[:16]
-    return membership.Member(
+    return assigning.Member(
         f"{os.getpid()}-{os.urandom(6).hex()}",
         host,
         os.getpid(),
         spec.nproc,
         peer_port=listeners.peers.getsockname()[1] if listeners.peers else 0,
         node_rank=cluster.node_rank,
-        hosts_engine=listeners.engine is not None,
+        hosts_backend=listeners.backend is not None,
         terms=spec.terms,
         arguments="" if cluster.any_arguments or cluster.static else arguments,
     )

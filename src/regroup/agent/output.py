@@ -5,24 +5,22 @@ import functools
 import os
 from collections.abc import Sequence
 
-from regroup.agent.errand import Errands
+from regroup.agent.background import Errands
 from regroup.agent.logs import LogFolders, RankFiles, Teed
 from regroup.agent.tee import Tail, keep_filtered
-from regroup.core import protocol as p
-from regroup.core.incident import Incident
+from regroup.core import config
+from regroup.core.diagnosis.incident import Incident
+from regroup.core.report import Report
 from regroup.core.spec import JobSpec, Place, Refusal
-from regroup.core.story import Story
+from regroup.core.wire import protocol as p
 from regroup.report import console, files
 from regroup.report.verdict import news_lines, verdict_lines
-
-_TEE_S = 0.1
-_FINISH_S = 10.0
 
 
 class Output:
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
-        self.story = self._written = Story(run_id=spec.run_id)
+        self.report = self._written = Report(run_id=spec.run_id)
         self.folders = LogFolders(spec)
         self.rank_files: list[RankFiles] = []
         self._first = 0
@@ -30,13 +28,13 @@ class Output:
         self._tails: list[Tail] = []
         if spec.report:
             try:
-                files.write_report(spec.report, self.story)
+                files.write_report(spec.report, self.report)
             except OSError as error:
                 self.folders.close()
                 raise Refusal(
                     f"cannot write --report {spec.report}: {error.strerror}; name another file"
                 ) from error
-        self._console = Errands(self._copy, _TEE_S if any(spec.logs.tee) else None)
+        self._console = Errands(self._copy, config.TEE_S if any(spec.logs.tee) else None)
         self._disk = Errands()
         if spec.logs.directory is None and not self.folders.temporary:
             self.say(f"logs are in {self.folders.root}")
@@ -63,15 +61,15 @@ class Output:
         elif lines := news_lines(decision):
             self.say(*lines)
 
-    def keep(self, story: Story) -> None:
-        if story is not self.story:
-            self.story = story
+    def keep(self, report: Report) -> None:
+        if report is not self.report:
+            self.report = report
             self._disk.add(self._write_report)
 
     def close(self) -> None:
-        self._disk.finish(_FINISH_S)
+        self._disk.finish(config.FLUSH_OUTPUT_S)
         self._console.add(lambda: self._follow([]))
-        self._console.finish(_FINISH_S)
+        self._console.finish(config.FLUSH_OUTPUT_S)
         self.folders.close()
 
     def _announce(self, verdict: p.Verdict) -> None:
@@ -108,11 +106,11 @@ class Output:
             self._show([text])
 
     def _write_report(self) -> None:
-        story = self.story
-        if self._spec.report and story is not self._written:
+        report = self.report
+        if self._spec.report and report is not self._written:
             try:
-                files.write_report(self._spec.report, story)
-                self._written = story
+                files.write_report(self._spec.report, report)
+                self._written = report
             except OSError as error:
                 self.say(
                     f"cannot write the report {self._spec.report}: {error.strerror}", once=True

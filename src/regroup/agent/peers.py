@@ -1,6 +1,6 @@
-"""The agent's connections to the other agents of an attempt. Each carries parcels one way.
+"""The agent's connections to the other agents of an attempt. Each carries messages one way.
 
-A parcel goes only to the address of a seat, and counts only with the job's seal for this node.
+A message goes only to the address of an assignment, and counts only with the job's sign for this node.
 """
 
 import contextlib
@@ -11,14 +11,14 @@ from collections.abc import Callable
 
 import msgspec
 
-from regroup.agent.switchboard import Switchboard
-from regroup.core import seal
-from regroup.core.membership import Seats
-from regroup.core.parcels import Body, Parcel, Sealed
+from regroup.agent.event_loop import EventLoop
+from regroup.core.job.assigning import Assignments
+from regroup.core.wire import signing
+from regroup.core.wire.peers import Body, PeerMessage, Signed
 from regroup.process import sockets
 from regroup.process.channel import MAX_MESSAGE, Channel, decoder
 
-_GREETING = 2048  # Bytes that are read from a connection before it has shown a seal.
+_GREETING = 2048  # Bytes that are read from a connection before it has shown a sign.
 _MAX_UNKNOWN = 4096
 
 
@@ -27,8 +27,8 @@ class Peers:
         self,
         listener: socket.socket | None,
         silence_s: float,
-        board: Switchboard,
-        deliver: Callable[[Parcel], None],
+        board: EventLoop,
+        deliver: Callable[[PeerMessage], None],
         on_broken: Callable[[], None],
         on_stranger: Callable[[], None],
     ) -> None:
@@ -40,12 +40,12 @@ class Peers:
         self._name, self._key, self._attempt = "", b"", -1
         self._addresses: dict[str, tuple[str, int]] = {}
         self._outgoing: dict[str, Channel] = {}
-        self._incoming: dict[Channel, int] = {}  # With its attempt, once it has shown a seal.
+        self._incoming: dict[Channel, int] = {}  # With its attempt, once it has shown a sign.
         self._unknown: dict[Channel, None] = {}
         self._sent = 0
         self._heard: dict[str, int] = {}
-        self._due: deque[Parcel] = deque()
-        self._early: list[Parcel] = []  # From nodes that have begun the next attempt already.
+        self._due: deque[PeerMessage] = deque()
+        self._early: list[PeerMessage] = []  # From nodes that have begun the next attempt already.
         if listener:
             listener.setblocking(False)
             board.watch(listener, functools.partial(self._accept, listener))
@@ -53,9 +53,9 @@ class Peers:
     def identify(self, name: str, key: bytes) -> None:
         self._name, self._key = name, key
 
-    def begin(self, attempt: int, seats: Seats) -> None:
+    def begin(self, attempt: int, assignments: Assignments) -> None:
         self._attempt = attempt
-        self._addresses = {s.name: (s.member.address, s.member.peer_port) for s in seats}
+        self._addresses = {s.name: (s.member.address, s.member.peer_port) for s in assignments}
         old = [channel for channel, its in self._incoming.items() if its < attempt]
         for channel in (*self._outgoing.values(), *old):
             self._close(channel)
@@ -63,19 +63,19 @@ class Peers:
 
     def take_early(self) -> None:
         early, self._early = self._early, []
-        for parcel in early:
-            self._take(parcel)
+        for message in early:
+            self._take(message)
 
-    def send(self, node: str, series: str, body: Body | None) -> None:
+    def send(self, node: str, state: str, body: Body | None) -> None:
         if node != self._name and node not in self._outgoing:
             self._dial(node)
         self._sent += 1
-        parcel = Parcel(self._name, self._sent, self._attempt, series, body)
+        message = PeerMessage(self._name, self._sent, self._attempt, state, body)
         if node == self._name:
-            self._take(parcel)
+            self._take(message)
         elif channel := self._outgoing.get(node):
-            content = seal.seal(self._key, node, msgspec.msgpack.encode(parcel))
-            self._board.send(channel, Sealed(content))
+            content = signing.sign(self._key, node, msgspec.msgpack.encode(message))
+            self._board.send(channel, Signed(content))
 
     def check(self) -> None:
         """TCP itself would try for a quarter of an hour."""
@@ -95,7 +95,7 @@ class Peers:
         sockets.keep_alive(sock.fileno(), self._silence_s)
         sock.setblocking(False)
         sock.connect_ex(address)
-        channel = self._board.connect(sock, Sealed, lambda *_: None, self._on_broken)
+        channel = self._board.connect(sock, Signed, lambda *_: None, self._on_broken)
         channel.limit = 0
         self._outgoing[node] = channel
         self.send(node, "", None)
@@ -112,35 +112,35 @@ class Peers:
             self._close(channel)
 
         channel = self._board.connect(
-            sock, Sealed, lambda sealed, _: self._open(channel, sealed), on_end
+            sock, Signed, lambda signed, _: self._open(channel, signed), on_end
         )
         channel.limit = _GREETING
         self._unknown[channel] = None
         if len(self._unknown) > _MAX_UNKNOWN:
             self._close(next(iter(self._unknown)))
 
-    def _open(self, channel: Channel, sealed: Sealed) -> None:
-        parcel = None
-        if self._key and (content := seal.unseal(self._key, self._name, sealed.content)):
+    def _open(self, channel: Channel, signed: Signed) -> None:
+        message = None
+        if self._key and (content := signing.verify(self._key, self._name, signed.content)):
             with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
-                parcel = decoder(Parcel).decode(content)
-        if parcel and parcel.attempt < self._attempt:
+                message = decoder(PeerMessage).decode(content)
+        if message and message.attempt < self._attempt:
             self._close(channel)
-        elif parcel is None or parcel.number <= self._heard.get(parcel.sender, 0):
+        elif message is None or message.number <= self._heard.get(message.sender, 0):
             self._close(channel)
             self._on_stranger()
         else:
             self._unknown.pop(channel, None)
             channel.limit = MAX_MESSAGE
-            self._incoming[channel], self._heard[parcel.sender] = parcel.attempt, parcel.number
-            self._take(parcel)
+            self._incoming[channel], self._heard[message.sender] = message.attempt, message.number
+            self._take(message)
 
-    def _take(self, parcel: Parcel) -> None:
+    def _take(self, message: PeerMessage) -> None:
         """One at a time and in order, also where taking one sends another to this node."""
-        if parcel.attempt > self._attempt:
-            self._early.append(parcel)
-        elif parcel.attempt == self._attempt and parcel.sender in self._addresses:
-            self._due.append(parcel)
+        if message.attempt > self._attempt:
+            self._early.append(message)
+        elif message.attempt == self._attempt and message.sender in self._addresses:
+            self._due.append(message)
             if len(self._due) == 1:
                 while self._due:
                     self._deliver(self._due[0])

@@ -9,14 +9,14 @@ from regroup.core.spec import ClusterSpec, JobSpec, Refusal, is_loopback
 
 
 class Listeners(NamedTuple):
-    engine: socket.socket | None
+    backend: socket.socket | None
     store: socket.socket  # The first attempt's.
     peers: socket.socket | None
 
 
 def open_all(spec: JobSpec) -> Listeners:
-    engine, store = _for_engine(spec.cluster), listen(spec, spec.master_port)
-    return Listeners(engine, store, None if spec.cluster.alone else listen(spec))
+    backend, store = _for_backend(spec.cluster), listen(spec, spec.master_port)
+    return Listeners(backend, store, None if spec.cluster.alone else listen(spec))
 
 
 def listen(spec: JobSpec, port: int = 0) -> socket.socket:
@@ -46,9 +46,9 @@ def bind(address: str, port: int) -> socket.socket:
     )
 
 
-def _for_engine(cluster: ClusterSpec) -> socket.socket | None:
+def _for_backend(cluster: ClusterSpec) -> socket.socket | None:
     """If this launcher is the one to host the job's TCPStore."""
-    if cluster.engine != "tcpstore" or cluster.is_host is False:
+    if cluster.backend != "tcpstore" or cluster.is_host is False:
         return None
     host, port = cluster.endpoints[0]
     if not cluster.is_host and not _is_this_machine(host):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from regroup.agent.switchboard import Switchboard
-from regroup.core import node_state as n
+from regroup.agent.event_loop import EventLoop
 from regroup.core import status
-from regroup.core.evidence import RankEvidence
+from regroup.core.diagnosis.evidence import RankEvidence
+from regroup.core.node import state as n
+from regroup.core.report import Report
 from regroup.core.spec import JobSpec, Place
-from regroup.core.story import Story
 from regroup.core.text import clip
 from regroup.process import linux
 from regroup.process.channel import Channel
@@ -21,22 +21,22 @@ class Queries:
     def __init__(
         self,
         spec: JobSpec,
-        board: Switchboard,
-        story: Callable[[], Story],
+        board: EventLoop,
+        report: Callable[[], Report],
         place: Callable[[], Place],
         post: Callable[[n.Event], None],
     ) -> None:
         self._spec = spec
         self._board = board
-        self._story = story
+        self._report = report
         self._place = place
         self._post = post
         self._started_at = time.monotonic()
         self._waiting: list[tuple[Channel, status.Query]] = []
 
     def take(self, channel: Channel, query: status.Query) -> None:
-        if query.story:
-            self._send_story(channel)
+        if query.report:
+            self._send_report(channel)
         elif query.ranks:
             self._waiting.append((channel, query))
             self._post(n.Queried())
@@ -48,26 +48,26 @@ class Queries:
             channel, query = self._waiting.pop()
             self._answer(channel, status.of_ranks(ranks, query.stacks))
 
-    def _send_story(self, channel: Channel) -> None:
+    def _send_report(self, channel: Channel) -> None:
         try:
-            with open(linux.memfd("regroup-story"), "wb") as file:
-                file.write(msgspec.json.encode(self._story()))
+            with open(linux.memfd("regroup-report"), "wb") as file:
+                file.write(msgspec.json.encode(self._report()))
                 file.seek(0)
                 self._answer(channel, (), file.fileno())
         except OSError:  # No memory or descriptor to spare, which must not end the job.
             self._answer(channel, ())
 
     def _answer(self, channel: Channel, ranks: tuple[status.RankStatus, ...], *files: int) -> None:
-        spec, story, place = self._spec, self._story(), self._place()
+        spec, report, place = self._spec, self._report(), self._place()
         answer = status.JobStatus(
-            story.run_id,
+            report.run_id,
             os.getpid(),
             tuple(clip(word, 1000) for word in spec.command[:100]),
-            story.timeline[-1].world_size if story.timeline else spec.nproc,
-            max(story.attempts - 1, 0),
-            len(story.incidents),
+            report.timeline[-1].world_size if report.timeline else spec.nproc,
+            max(report.attempts - 1, 0),
+            len(report.incidents),
             round(time.monotonic() - self._started_at, 1),
             ranks,
-            place.node_rank if 0 <= place.attempt == story.attempts - 1 else None,
+            place.node_rank if 0 <= place.attempt == report.attempts - 1 else None,
         )
         self._board.send(channel, answer, files)

@@ -8,33 +8,36 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from regroup.agent.clock import Clock
+from regroup.agent.event_loop import EventLoop
 from regroup.agent.output import Output
 from regroup.agent.ports import Listeners
 from regroup.agent.queries import Queries
 from regroup.agent.snapshots import Snapshots
 from regroup.agent.stores import Stores
-from regroup.agent.switchboard import Switchboard
 from regroup.agent.template import Template
 from regroup.agent.workers import Workers
-from regroup.core import custody, leaving, membership, node
-from regroup.core import linkage as k
-from regroup.core import messages as m
-from regroup.core import node_state as n
-from regroup.core import presence_state as s
-from regroup.core import protocol as p
+from regroup.core import config
+from regroup.core.job import assigning
+from regroup.core.member import state as s
+from regroup.core.node import ranks
+from regroup.core.node import state as n
+from regroup.core.report import Injection
+from regroup.core.snapshot import node_snapshots
 from regroup.core.spec import JobSpec, rank_environment
-from regroup.core.story import Injection
+from regroup.core.wire import messages as m
+from regroup.core.wire import protocol as p
+from regroup.core.wire import rendezvous as k
 from regroup.process import channel, linux
 
 
 class Ranks:
-    """`hear` takes what the node has to say to its presence in the job."""
+    """`hear` takes what the node has to say to its membership in the job."""
 
     def __init__(
         self,
         spec: JobSpec,
         listeners: Listeners,
-        board: Switchboard,
+        board: EventLoop,
         clock: Clock,
         output: Output,
         hear: Callable[[s.Event], None],
@@ -47,16 +50,16 @@ class Ranks:
         self._oom_kills = 0
         self._held_until: float | None = None
         self.post = post = self._events.append
-        self.node = node.new_node(spec, socket.gethostname())
+        self.node = ranks.new_node(spec, socket.gethostname())
         address = channel.new_address()
         listener = channel.listen(address)
         self.template = template = Template(spec, address, board, post)
-        self._queries = Queries(spec, board, lambda: output.story, lambda: self.node.place, post)
+        self._queries = Queries(spec, board, lambda: output.report, lambda: self.node.place, post)
         self.workers = Workers(listener, template, board, post, self._queries.take)
         self._stores = Stores(spec, listeners.store, template, board, self._store_lost)
         self.snapshots = Snapshots(
             listeners.peers,
-            leaving.OUT_OF_REACH * spec.cluster.node_timeout_s,
+            config.OUT_OF_REACH * spec.cluster.node_timeout_s,
             template,
             board,
             self._tell_rank,
@@ -76,12 +79,19 @@ class Ranks:
 
     def obey(self, decision: p.Decision, name: str) -> None:
         if isinstance(decision, p.StartAttempt):
-            seats, index = decision.seats, membership.index_of(decision.seats, name)
+            assignments, index = (
+                decision.assignments,
+                assigning.index_of(decision.assignments, name),
+            )
             self.snapshots.begin(decision, index)
             if index is not None:
-                self.post(membership.place(seats, index, decision.attempt, decision.store_port))
+                self.post(
+                    assigning.place(assignments, index, decision.attempt, decision.store_port)
+                )
         elif isinstance(decision, p.Dropped):
-            self.snapshots.tell(custody.Dropped(decision.member.name, self.snapshots.writing))
+            self.snapshots.tell(
+                node_snapshots.Dropped(decision.member.name, self.snapshots.writing)
+            )
         else:
             self.post(decision)
 
@@ -93,10 +103,10 @@ class Ranks:
 
     def _pass_hold(self, worker: int) -> None:
         if self._held_until is not None:
-            self.workers.tell_keeper(worker, m.Hold(self._held_until + self._clock.behind_s))
+            self.workers.tell_keeper(worker, m.Fence(self._held_until + self._clock.behind_s))
 
     def _take(self, event: n.Event) -> None:
-        self.node, actions = node.decide(self.node, event, self._clock.now())
+        self.node, actions = ranks.decide(self.node, event, self._clock.now())
         for action in actions:
             self._carry_out(action)
 
@@ -150,7 +160,7 @@ class Ranks:
 
     def _start_worker(self, action: n.StartWorker) -> None:
         spec, files = self._spec, self._output.rank_files[action.local_rank]
-        run_id = self._output.story.run_id
+        run_id = self._output.report.run_id
         variables = rank_environment(spec, run_id, self.node.place, action.local_rank)
         variables["TORCHELASTIC_ERROR_FILE"] = files.error
         start = m.Start(

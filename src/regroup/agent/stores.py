@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 
 from regroup.agent import ports
-from regroup.agent.switchboard import Switchboard
+from regroup.agent.event_loop import EventLoop
 from regroup.agent.template import Template
-from regroup.core import messages as m
 from regroup.core.spec import JobSpec
+from regroup.core.wire import messages as m
 from regroup.process.channel import Channel
 
 _RECENT_PORTS = 64
@@ -20,7 +20,7 @@ class Stores:
         spec: JobSpec,
         first: socket.socket,
         template: Template,
-        board: Switchboard,
+        board: EventLoop,
         on_lost: Callable[[], None],
     ) -> None:
         self._spec = spec

@@ -7,9 +7,9 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
-from regroup.agent.switchboard import Switchboard
-from regroup.core import messages as m
+from regroup.agent.event_loop import EventLoop
 from regroup.core.spec import JobSpec
+from regroup.core.wire import messages as m
 from regroup.process.signals import SHIELDED
 
 _TRIES = 3  # To replace one that had loaded.
@@ -27,7 +27,7 @@ class Template:
         self,
         spec: JobSpec,
         address: str,
-        board: Switchboard,
+        board: EventLoop,
         post: Callable[[m.FromTemplate], None],
     ) -> None:
         self._spec = spec

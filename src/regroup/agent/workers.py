@@ -9,24 +9,23 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from regroup.agent.errand import within
+from regroup.agent.background import within
+from regroup.agent.event_loop import EventLoop
 from regroup.agent.examine import Examination
-from regroup.agent.switchboard import Switchboard
 from regroup.agent.template import Template
-from regroup.core import messages as m
-from regroup.core import node_state as n
-from regroup.core import stacks
-from regroup.core.evidence import Death, Raised, Testimony
+from regroup.core import config
+from regroup.core.diagnosis import stacks
+from regroup.core.diagnosis.evidence import Death, Diagnostics, Raised
+from regroup.core.node import state as n
 from regroup.core.status import Query
 from regroup.core.text import MAX_TRACEBACK, clip
+from regroup.core.wire import messages as m
 from regroup.process import linux, tree
 from regroup.process.channel import Channel, close_all, same_user
 from regroup.process.flag import FlagPage
 from regroup.report.files import read_error_file
 
 _MAX_DUMP = 1 << 20
-_READ_S = 1.0
-_READ_AGAIN_S = 10.0
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Workers:
         self,
         listener: socket.socket,
         template: Template,
-        board: Switchboard,
+        board: EventLoop,
         post: Callable[[n.Event], None],
         on_query: Callable[[Channel, Query], None],
     ) -> None:
@@ -151,7 +150,7 @@ class Workers:
             return death
         if not worker.explained and (raised := self._recorded(worker.error_file, death.at)):
             status = death.status if death.status > 0 else None
-            self._post(n.FromWorker(number, m.Testified(Testimony(raised=raised, status=status))))
+            self._post(n.FromWorker(number, m.Reported(Diagnostics(raised=raised, status=status))))
         dump = b"" if worker.dumps is None else _tail(worker.dumps)
         crash = dump.decode(errors="replace").partition("Fatal Python error")[2]
         stack = stacks.show(stacks.read_dump(crash, current=True))
@@ -162,9 +161,9 @@ class Workers:
         """A file server that does not answer holds the loop up once, however many ranks die."""
         if not path or time.monotonic() < self._read_again_at:
             return None
-        answer = within(_READ_S, lambda: [read_error_file(path, at)])
+        answer = within(config.ERROR_FILE_S, lambda: [read_error_file(path, at)])
         if answer is None:
-            self._read_again_at = time.monotonic() + _READ_AGAIN_S
+            self._read_again_at = time.monotonic() + config.ERROR_FILE_AGAIN_S
         return answer[0] if answer else None
 
     def _forget(self, number: int) -> None:
@@ -205,8 +204,8 @@ class Workers:
                 worker.dumps = descriptors[1]
                 known.append((message.worker, worker, probe))
             number, worker, _ = known[0]
-            if isinstance(message, m.Testified):
-                worker.explained = bool(message.testimony.raised and message.testimony.status)
+            if isinstance(message, m.Reported):
+                worker.explained = bool(message.diagnostics.raised and message.diagnostics.status)
             self._post(n.FromWorker(number, message))
 
         def on_end() -> None:

@@ -3,10 +3,10 @@
 import socket
 from collections.abc import Callable
 
-from regroup.agent.switchboard import Switchboard
+from regroup.agent.event_loop import EventLoop
 from regroup.agent.template import Template
-from regroup.core import ledger
-from regroup.core import messages as m
+from regroup.core.snapshot import coordinator
+from regroup.core.wire import messages as m
 from regroup.process.channel import Channel
 
 
@@ -14,8 +14,8 @@ class Writers:
     def __init__(
         self,
         template: Template,
-        board: Switchboard,
-        hear: Callable[[str, ledger.FromWriter | ledger.WriterLost], None],
+        board: EventLoop,
+        hear: Callable[[str, coordinator.FromWriter | coordinator.WriterLost], None],
     ) -> None:
         self._template = template
         self._board = board
@@ -23,27 +23,27 @@ class Writers:
         self._channels: dict[str, Channel] = {}
         self._owed: dict[str, int] = {}  # Orders that each has yet to finish.
 
-    def order(self, series: str, order: m.ToWriter) -> None:
-        if series not in self._channels or self._channels[series].ended:
+    def order(self, state: str, order: m.ToWriter) -> None:
+        if state not in self._channels or self._channels[state].ended:
             ours, theirs = socket.socketpair()
             with theirs:
                 self._template.order(m.ForkWriter(), [theirs.fileno()])
-            self._owed[series] = 0
-            self._channels[series] = self._board.connect(
+            self._owed[state] = 0
+            self._channels[state] = self._board.connect(
                 ours,
-                ledger.FromWriter,
-                lambda message, _: self._heard(series, message),
-                lambda: self._hear(series, ledger.WriterLost()),
+                coordinator.FromWriter,
+                lambda message, _: self._heard(state, message),
+                lambda: self._hear(state, coordinator.WriterLost()),
             )
-        self._owed[series] += 1
-        self._board.send(self._channels[series], order)
+        self._owed[state] += 1
+        self._board.send(self._channels[state], order)
 
     def disown(self) -> None:
         """What those that are at work still write will never be committed."""
-        for series, channel in self._channels.items():
-            if self._owed[series]:
+        for state, channel in self._channels.items():
+            if self._owed[state]:
                 self._board.close(channel)
 
-    def _heard(self, series: str, message: ledger.FromWriter) -> None:
-        self._owed[series] -= not isinstance(message, ledger.Copied)
-        self._hear(series, message)
+    def _heard(self, state: str, message: coordinator.FromWriter) -> None:
+        self._owed[state] -= not isinstance(message, coordinator.Copied)
+        self._hear(state, message)

@@ -11,7 +11,7 @@ from regroup import __version__
 _COMMANDS = {
     "run": "run a job, with torchrun's flags",
     "status": "show what your running jobs are doing",
-    "report": "tell a job's story, as text or as a web page",
+    "report": "show a job's report, as text or as a web page",
     "drill": "try each kind of fault on your script, and time the recoveries",
 }
 _USAGE = "\n".join(

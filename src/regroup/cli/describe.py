@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from regroup.cli import machine, rendezvous
 from regroup.cli.parser import numbers, seconds
-from regroup.core.faults import Fault, parse_fault
+from regroup.core.drill.faults import Fault, parse_fault
 from regroup.core.spec import JobSpec, LogSpec, Mode, Refusal
 from regroup.core.text import install_extra
 

@@ -12,15 +12,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from regroup.cli import describe, flags, machine
-from regroup.cli.comparing import Unusable, compare
-from regroup.cli.rehearsal import Interrupted, Stage, run_name, say
-from regroup.core import drill
-from regroup.core.drill import Finding
-from regroup.core.faults import Fault
+from regroup.core import config
+from regroup.core.drill import runs
+from regroup.core.drill.faults import Fault
+from regroup.core.drill.runs import Finding
+from regroup.core.drill.trail import Orders
 from regroup.core.spec import JobSpec, Refusal
 from regroup.core.text import plain
-from regroup.core.trail import Orders
-from regroup.report.drill import caveat, explanation, findings_table
+from regroup.drill.compared_runs import Unusable, compare
+from regroup.drill.rehearsal import Interrupted, Stage, run_name, say
+from regroup.drill.text import caveat, explanation, findings_table
 
 _HELP = f"""\
 usage: regroup drill [--compare] [FLAGS] SCRIPT [ARGUMENTS...]
@@ -32,9 +33,9 @@ It takes the flags of `regroup run`, for one node. These differ:
   --compare               for a script with regroup.State: also run it with no fault, and say
                           whether the resumed runs reach the same state, or which part differs first
   --inject SPEC           one run for each, in place of the four, like kill:rank=0,after=30
-                          or kill:step=100 (default: {drill.AFTER_S:g} s into training)
-  --hang-timeout SECONDS  default {drill.HANG_TIMEOUT_S:g}
-  --max-restarts N        default {drill.MAX_RESTARTS}
+                          or kill:step=100 (default: {config.DRILL_AFTER_S:g} s into training)
+  --hang-timeout SECONDS  default {config.DRILL_HANG_TIMEOUT_S:g}
+  --max-restarts N        default {runs.MAX_RESTARTS}
   --log-dir DIR           keep each run's output and report there (default: only on failure)"""
 
 
@@ -44,9 +45,9 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     arguments, comparing = _take_compare(list(arguments))
     found, command = flags.parse(arguments, os.environ)
-    found.hang_timeout = found.hang_timeout or drill.HANG_TIMEOUT_S
+    found.hang_timeout = found.hang_timeout or config.DRILL_HANG_TIMEOUT_S
     if found.max_restarts is None:
-        found.max_restarts = drill.MAX_RESTARTS
+        found.max_restarts = runs.MAX_RESTARTS
     spec, notices = _describe(found, command, comparing)
     _check(spec)
     if spec.report:
@@ -115,7 +116,7 @@ def _check(spec: JobSpec) -> None:
         raise Refusal(
             "--inject: a drill has one fault in each run; give after= or step=, not every="
         )
-    if spec.nproc == 1 and spec.faults and all(map(drill.needs_peers, spec.faults)):
+    if spec.nproc == 1 and spec.faults and all(map(runs.needs_peers, spec.faults)):
         raise Refusal("a hang shows only when another rank waits; give --nproc-per-node 2 or more")
     machine.check_command(spec)
 
@@ -144,25 +145,25 @@ def _new_folder(parent: str | None) -> Path:
 
 
 def _run_all(stage: Stage, spec: JobSpec) -> list[Finding]:
-    faults = drill.plan(spec.faults, spec.nproc)
-    hang_timeout_s = spec.hang_timeout_s or drill.HANG_TIMEOUT_S
+    faults = runs.plan(spec.faults, spec.nproc)
+    hang_timeout_s = spec.hang_timeout_s or config.DRILL_HANG_TIMEOUT_S
 
     def try_out(fault: Fault, number: int) -> Finding:
         enough = functools.partial(
-            drill.has_shown_enough, fault=fault, ranks=spec.nproc, hang_timeout_s=hang_timeout_s
+            runs.has_shown_enough, fault=fault, ranks=spec.nproc, hang_timeout_s=hang_timeout_s
         )
         run = stage.strike(fault, number, len(faults), Orders(), enough)
-        return drill.judge(fault, run, spec.nproc)
+        return runs.judge(fault, run, spec.nproc)
 
     findings: list[Finding] = []
     missed_s = None
     for number, fault in enumerate(faults, 1):
         if any(earlier.run and earlier.run.trail for earlier in findings):
-            fault = drill.after_a_step(fault, missed_s)
-        finding = drill.passed_over(fault, spec.nproc, findings) or try_out(fault, number)
-        if drill.missed_the_steps(finding, given=bool(spec.faults)):
+            fault = runs.after_a_step(fault, missed_s)
+        finding = runs.passed_over(fault, spec.nproc, findings) or try_out(fault, number)
+        if runs.missed_the_steps(finding, given=bool(spec.faults)):
             say("the script has a State, and the fault did not come between its steps; once more")
             missed_s = fault.after_s
-            finding = try_out(drill.after_a_step(fault, missed_s), number)
+            finding = try_out(runs.after_a_step(fault, missed_s), number)
         findings.append(finding)
     return findings

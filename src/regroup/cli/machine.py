@@ -76,7 +76,7 @@ def ask_devices(flag: str, *question: str) -> Any:
     """In a process of its own, so that neither the agent nor the template touches a device."""
     check_torch()
     answer = subprocess.run(
-        [sys.executable, "-m", "regroup.comm.devices", *question],
+        [sys.executable, "-m", "regroup.torch_compat.devices", *question],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from regroup.cli import slurm
 from regroup.cli.parser import numbers, positive_seconds, seconds
+from regroup.core import config
 from regroup.core.spec import ClusterSpec, Refusal, is_loopback
 from regroup.core.text import install_extra
 
 SECRET = "REGROUP_SECRET"
 MAX_NODES = 16_384
-_MIN_NODE_TIMEOUT_S = 2.0  # etcd grants no shorter lease.
 _MAX_ID = 256
 _MAX_SECRET = 1 << 16
 _PORTS = {"static": None, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
@@ -71,11 +71,11 @@ def describe(
         node_timeout_s=flags.node_timeout or ClusterSpec().node_timeout_s,
         secret=_secret(variables),
     )
-    if cluster.node_timeout_s < _MIN_NODE_TIMEOUT_S:
+    if cluster.node_timeout_s < config.MIN_NODE_TIMEOUT_S:
         raise Refusal(
-            f"--node-timeout {flags.node_timeout:g}: give {_MIN_NODE_TIMEOUT_S:g} or more"
+            f"--node-timeout {flags.node_timeout:g}: give {config.MIN_NODE_TIMEOUT_S:g} or more"
         )
-    cluster = _engine(cluster, flags, backend, endpoints, step, notices)
+    cluster = _backend(cluster, flags, backend, endpoints, step, notices)
     cluster = _configured(cluster, settings, notices)
     files = cluster.ca_cert, cluster.cert, cluster.key
     for text in (*dict(cluster.endpoints), cluster.local_addr, cluster.job_id, *files):
@@ -131,7 +131,7 @@ def _one_node(
     return host, port
 
 
-def _engine(
+def _backend(
     cluster: ClusterSpec,
     flags: argparse.Namespace,
     backend: str,
@@ -155,14 +155,14 @@ def _engine(
     if not all(port for _, port in endpoints):
         raise Refusal("port 0 is a free one that no other node could know; name a port")
     if not backend.startswith("etcd"):
-        return replace(cluster, engine="tcpstore", endpoints=tuple(endpoints))
+        return replace(cluster, backend="tcpstore", endpoints=tuple(endpoints))
     if importlib.util.find_spec("etcd3gw") is None:
         raise Refusal(f"--rdzv-backend etcd needs its client: {install_extra('etcd')}", 1)
     if cluster.job_id == "none":
         raise Refusal("--rdzv-backend etcd needs --rdzv-id, to tell this job from others there")
     if backend == "etcd-v2":
         notices.append("--rdzv-backend etcd-v2 is taken as etcd: regroup uses its v3 API")
-    return replace(cluster, engine="etcd", endpoints=tuple(endpoints))
+    return replace(cluster, backend="etcd", endpoints=tuple(endpoints))
 
 
 def _settings(text: str | None) -> dict[str, str]:
@@ -180,11 +180,11 @@ def _configured(cluster: ClusterSpec, settings: dict[str, str], notices: list[st
                 cluster = replace(cluster, join_timeout_s=positive_seconds(value))
             elif name == "last_call_timeout":
                 cluster = replace(cluster, last_call_s=seconds(value))
-            elif name == "any_arguments" or (name == "is_host" and cluster.engine == "tcpstore"):
+            elif name == "any_arguments" or (name == "is_host" and cluster.backend == "tcpstore"):
                 cluster = replace(cluster, **{name: _switch(value)})
-            elif name == "protocol" and cluster.engine == "etcd":
+            elif name == "protocol" and cluster.backend == "etcd":
                 cluster = replace(cluster, tls=_switch(value, ("https",), ("http",)))
-            elif name in ("ca_cert", "cert", "key") and cluster.engine == "etcd":
+            elif name in ("ca_cert", "cert", "key") and cluster.backend == "etcd":
                 cluster = replace(cluster, **{name: _readable(value)}, tls=True)
             else:
                 notices.append(f"--rdzv-conf {name} has no effect")

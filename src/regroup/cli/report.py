@@ -5,21 +5,21 @@ import sys
 import time
 from collections.abc import Sequence
 
-from regroup.cli import jobs
 from regroup.cli.parser import Parser, count
+from regroup.core.report import Report
 from regroup.core.spec import Refusal
-from regroup.core.story import Story
+from regroup.process import jobs
 from regroup.report import console
 from regroup.report.files import replace_file
 from regroup.report.page import page
 from regroup.report.reading import Unreadable, read_report
-from regroup.report.story import incident_text, story_text
+from regroup.report.summary import incident_text, report_text
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser(
         prog="regroup report",
-        description="Tell a finished or running job's story: its attempts, incidents and downtime.",
+        description="Show a finished or running job's its attempts, incidents and downtime.",
     )
     add = parser.add_argument
     add(
@@ -30,23 +30,23 @@ def main(arguments: Sequence[str]) -> int:
     add("--html", metavar="OUT", help="also write it as one self-contained web page")
     add("--attempt", metavar="N", type=count, help="print only this attempt's incident, in full")
     flags = parser.parse_args(arguments)
-    story, now = _read(flags.file)
+    report, now = _read(flags.file)
     if flags.attempt is None:
-        text = story_text(story, now)
-    elif found := [each for each in story.incidents if each.attempt == flags.attempt]:
+        text = report_text(report, now)
+    elif found := [each for each in report.incidents if each.attempt == flags.attempt]:
         text = incident_text(found[0])
     else:
         raise Refusal(f"attempt {flags.attempt} has no incident; leave --attempt out to see all", 1)
     if flags.html is not None:
-        _write(flags.html, page(story, now), flags.file)
+        _write(flags.html, page(report, now), flags.file)
     print(text, flush=True)
     if flags.html is not None:
         console.write(2, console.render([f"the page is {flags.html}"]))
     return 0
 
 
-def _read(name: str) -> tuple[Story, float | None]:
-    """The story, and the time if it comes from the job itself."""
+def _read(name: str) -> tuple[Report, float | None]:
+    """The report, and the time if it comes from the job itself."""
     try:
         if name == "-":
             return read_report(sys.stdin.buffer), None
@@ -54,8 +54,8 @@ def _read(name: str) -> tuple[Story, float | None]:
             with open(name, "rb") as file:
                 return read_report(file), None
         [address] = found
-        if not (told := jobs.open_story(address)):
-            raise Refusal(f"the job {name} did not tell its story; name its --report file", 1)
+        if not (told := jobs.open_report(address)):
+            raise Refusal(f"the job {name} did not send its report; name its --report file", 1)
         with told:
             return read_report(told), time.time()
     except Unreadable as why:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import msgspec
 
-from regroup.cli import jobs
 from regroup.cli.parser import Parser
+from regroup.core import config
 from regroup.core.spec import Refusal
 from regroup.core.status import Query
+from regroup.process import jobs
 from regroup.report.status import job_text, jobs_text
-
-_RANKS_S = 15.0
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -29,7 +28,9 @@ def main(arguments: Sequence[str]) -> int:
         raise Refusal("several jobs are running; name one by its pid or run id", 1)
     if len(found) == 1:
         [address] = found
-        found[address] = jobs.ask(address, Query(True, flags.stacks), _RANKS_S) or found[address]
+        found[address] = (
+            jobs.ask(address, Query(True, flags.stacks), config.ASK_JOB_S) or found[address]
+        )
     shown = list(found.values())
     if flags.json:
         print(msgspec.json.format(msgspec.json.encode(shown)).decode())

@@ -1,11 +1,11 @@
-"""What a story adds up to: where the time went, and who failed how often."""
+"""What a report adds up to: where the time went, and who failed how often."""
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from regroup.core.incident import Incident
-from regroup.core.story import Story
+from regroup.core.diagnosis.incident import Incident
+from regroup.core.report import Report
 
 Interval = tuple[float, float]
 Key = TypeVar("Key", bound=Hashable)
@@ -37,23 +37,23 @@ class Times(NamedTuple):
         return int(min(max(place * slices, 0), slices - 1))
 
 
-def times(story: Story, now: float | None = None) -> Times | None:
-    """None without a timeline. An open attempt lasts until `now`, or else the story's last moment.
+def times(report: Report, now: float | None = None) -> Times | None:
+    """None without a timeline. An open attempt lasts until `now`, or else the report's last moment.
 
     Moments may run backwards, since a new leader brings its own clock.
     """
-    if not story.timeline:
+    if not report.timeline:
         return None
-    start = min(span.started_at for span in story.timeline)
-    moments = [max(span.started_at, span.ended_at or 0) for span in story.timeline]
-    if story.outcome == "running":
-        moments += [i.at + (i.downtime_s or 0) for i in story.incidents if i.at is not None]
+    start = min(span.started_at for span in report.timeline)
+    moments = [max(span.started_at, span.ended_at or 0) for span in report.timeline]
+    if report.outcome == "running":
+        moments += [i.at + (i.downtime_s or 0) for i in report.incidents if i.at is not None]
         moments.append(now or start)
     end = max(moments)
-    ends = {s.attempt: end if s.ended_at is None else s.ended_at for s in story.timeline}
-    starts = [*(span.started_at for span in story.timeline[1:]), end]
-    down = [(ends[span.attempt], at) for span, at in zip(story.timeline, starts, strict=True)]
-    for incident in story.incidents:
+    ends = {s.attempt: end if s.ended_at is None else s.ended_at for s in report.timeline}
+    starts = [*(span.started_at for span in report.timeline[1:]), end]
+    down = [(ends[span.attempt], at) for span, at in zip(report.timeline, starts, strict=True)]
+    for incident in report.incidents:
         if incident.at is not None and incident.downtime_s is not None:
             down.append((incident.at, incident.at + incident.downtime_s))
         elif incident.at is not None:  # The next attempt, if there was one, never came up.

@@ -5,8 +5,8 @@ import signal
 from collections.abc import Mapping
 from typing import Literal
 
-from regroup.core.faults import MARKS_VARIABLE, Fault, Mark, spell_marks
-from regroup.core.record import Record
+from regroup.core.drill.faults import MARKS_VARIABLE, Fault, Mark, spell_marks
+from regroup.core.wire.record import Record
 
 Mode = Literal["script", "module", "run-path", "program"]
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # A scheduler's. They are passed on, and stop nothing.
@@ -35,12 +35,14 @@ class LogSpec(Record, frozen=True):
 class ClusterSpec(Record, frozen=True):
     """How the nodes meet. The default is a job that has this node alone."""
 
-    engine: Literal["none", "tcpstore", "etcd"] = "none"
+    backend: Literal["none", "tcpstore", "etcd"] = "none"
     endpoints: tuple[tuple[str, int], ...] = ()
     job_id: str = ""
     min_nodes: int = 1
     max_nodes: int = 1
-    static: bool = False  # Seats go by node rank, and the first attempt waits for all of them.
+    static: bool = (
+        False  # Assignments go by node rank, and the first attempt waits for all of them.
+    )
     node_rank: int | None = None
     is_host: bool | None = None  # Of a TCPStore. None: if the endpoint is this machine, and free.
     local_addr: str = ""
@@ -56,12 +58,12 @@ class ClusterSpec(Record, frozen=True):
 
     @property
     def alone(self) -> bool:
-        return self.engine == "none"
+        return self.backend == "none"
 
     @property
     def where(self) -> str:
         places = (f"[{h}]:{port}" if ":" in h else f"{h}:{port}" for h, port in self.endpoints)
-        return f"{'etcd' if self.engine == 'etcd' else 'the store'} at {','.join(places)}"
+        return f"{'etcd' if self.backend == 'etcd' else 'the store'} at {','.join(places)}"
 
 
 class Place(Record, frozen=True):

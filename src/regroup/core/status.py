@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import msgspec
 
-from regroup.core import stacks
-from regroup.core.evidence import RankEvidence
-from regroup.core.hangs import stack_of
-from regroup.core.record import Record
-from regroup.core.waits import scene_of
+from regroup.core.diagnosis import stacks
+from regroup.core.diagnosis.evidence import RankEvidence
+from regroup.core.diagnosis.hangs import stack_of
+from regroup.core.diagnosis.waits import wait_snapshot_of
+from regroup.core.wire.record import Record
 
 
 class Query(Record, frozen=True):
     ranks: bool = False
     stacks: bool = False
-    story: bool = False  # It comes as a file beside the answer, since it can outgrow any message.
+    report: bool = False  # It comes as a file beside the answer, since it can outgrow any message.
 
 
 class RankStatus(msgspec.Struct, frozen=True):
@@ -46,11 +46,11 @@ def of_ranks(ranks: Sequence[RankEvidence], with_stacks: bool) -> tuple[RankStat
 
 
 def _of_rank(rank: RankEvidence, with_stack: bool) -> RankStatus:
-    scene, last = scene_of(rank), None
-    if history := scene.histories.get(scene.newest):
+    wait_snapshot, last = wait_snapshot_of(rank), None
+    if history := wait_snapshot.histories.get(wait_snapshot.newest):
         call = max(history.recent, key=lambda call: call.seq)
         last = f"#{call.seq} {call} on {history.label}"
-    wait = scene.waits[0] if scene.waits and not rank.death else None
+    wait = wait_snapshot.waits[0] if wait_snapshot.waits and not rank.death else None
     return RankStatus(
         rank.rank,
         rank.pid,
@@ -58,9 +58,9 @@ def _of_rank(rank: RankEvidence, with_stack: bool) -> RankStatus:
         last,
         wait.op if wait else None,
         round(wait.waited_s, 1) if wait else 0.0,
-        round((rank.examined or scene).cpu_share, 2),
+        round((rank.examined or wait_snapshot).cpu_share, 2),
         (stacks.show(stack_of(rank)) or None) if with_stack and not rank.death else None,
-        rank.testimony.collectives,
+        rank.diagnostics.collectives,
     )
 
 
@@ -70,8 +70,8 @@ def _state(rank: RankEvidence) -> str:
     if rank.examined:
         states = {"stopped": "stopped", "tracing-stop": "debugger", "disk-sleep": "in the kernel"}
         return states.get(rank.examined.state, "not answering")
-    if scene_of(rank).debugging:
+    if wait_snapshot_of(rank).debugging:
         return "debugger"
-    if rank.testimony.ended_at is not None:
+    if rank.diagnostics.ended_at is not None:
         return "ending"
-    return "waiting" if scene_of(rank).waits else "running"
+    return "waiting" if wait_snapshot_of(rank).waits else "running"

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from regroup.comm import replicas
 from regroup.core.errors import StateError
-from regroup.state.parts import Generators
+from regroup.state.parts.kinds import Generators
+from regroup.torch_compat import replicas
 
 GENERATORS = Generators("", None)
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-RELEASE_S = 10.0  # Less than the node allows a keeper after a SIGKILL.
-_LOOK_S = 0.02
+from regroup.core import config
+
 _SLACK = 64 << 20
 
 
@@ -25,17 +25,17 @@ class Cards:
 
     def await_release(self, pid: int) -> tuple[str, ...]:
         """Returns the cards that still hold memory of it at the deadline."""
-        held, deadline = set(self._unowned), time.monotonic() + RELEASE_S
+        held, deadline = set(self._unowned), time.monotonic() + config.GPU_RELEASE_S
 
         def wait() -> None:
             while held and time.monotonic() < deadline:
                 held.difference_update([uuid for uuid in held if not self._holds(uuid, pid)])
-                time.sleep(_LOOK_S * bool(held))
+                time.sleep(config.FLAG_POLL_S * bool(held))
 
         if held:
             waiting = threading.Thread(target=wait, daemon=True)
             waiting.start()
-            waiting.join(RELEASE_S)
+            waiting.join(config.GPU_RELEASE_S)
         return tuple(sorted(held.copy()))
 
     def _note(self, uuid: str) -> None:

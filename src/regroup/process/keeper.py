@@ -1,7 +1,7 @@
 """The keeper: one worker's parent, which outlasts every descendant of that worker.
 
 It passes signals on, reports the worker's death, and then sweeps: SIGTERM for all that is left,
-and SIGKILL a little later. If the agent goes, or lets its Hold run out, it kills all at once.
+and SIGKILL a little later. If the agent goes, or lets its Fence run out, it kills all at once.
 """
 
 import contextlib
@@ -16,17 +16,13 @@ from typing import NoReturn
 
 import psutil
 
-from regroup.core import messages as m
-from regroup.core.evidence import Death
+from regroup.core import config
+from regroup.core.diagnosis.evidence import Death
 from regroup.core.spec import WARNINGS
+from regroup.core.wire import messages as m
 from regroup.process import linux, signals, tree
 from regroup.process.cards import Cards
 from regroup.process.channel import Channel
-
-SWEEP_GRACE_S = 1.0
-WARNING_DELAY_S = 0.2  # For a scheduler that signals every process to get to this one too.
-_KILL_AGAIN_S = 0.02  # A process can fork between our list and our signal.
-_GLANCE_S = 0.25  # Under a Hold. A sleep twice as long means that the whole job was suspended.
 
 
 def fork_worker(
@@ -67,7 +63,7 @@ class _Hold:
 
     @property
     def wake_at(self) -> float:
-        return min(self._seen_at + _GLANCE_S, math.inf if self.paused else self._until)
+        return min(self._seen_at + config.KEEPER_WAKE_S, math.inf if self.paused else self._until)
 
     def renew(self, until: float, now: float) -> None:
         self._until = until if self._until == math.inf else max(self._until, until)
@@ -78,7 +74,7 @@ class _Hold:
         if self._until == math.inf:
             return False
         slept_s, self._seen_at = now - self._seen_at, now
-        if self.paused or slept_s > 2 * _GLANCE_S:
+        if self.paused or slept_s > 2 * config.KEEPER_WAKE_S:
             self._until += slept_s
         if now < self._until:
             return False
@@ -166,7 +162,7 @@ class Keeper:
 
     def _obey(self, order: m.ToKeeper, now: float) -> None:
         match order:
-            case m.Start() | m.CopyAhead() | m.Study() | m.OnDevices() if not self._gate.ended:
+            case m.Start() | m.CopyAhead() | m.Preimport() | m.OnDevices() if not self._gate.ended:
                 self._gate.send(order)
             case m.Signal() | m.Warn() if not self._gate.ended:
                 self._held.append(order)  # A parked worker drops the signals that it gets.
@@ -178,14 +174,16 @@ class Keeper:
                 if order.grace_s:
                     self._spared, self._spared_until = targets, now + order.grace_s
             case m.Warn():
-                self._warnings.append((now + WARNING_DELAY_S, order))
+                self._warnings.append((now + config.WARNING_DELAY_S, order))
             case m.Kill():
                 tree.send(self._targets((), group=False), signal.SIGKILL)
                 self._spared = []
-                self._kill_at = min(self._kill_at, now + (0 if order.everything else SWEEP_GRACE_S))
+                self._kill_at = min(
+                    self._kill_at, now + (0 if order.everything else config.SWEEP_GRACE_S)
+                )
             case m.WatchCards():
                 self._cards.watch(order.uuids)
-            case m.Hold():
+            case m.Fence():
                 self._hold.renew(order.until, now)
             case m.Pause():
                 self._hold.paused = order.paused
@@ -218,13 +216,13 @@ class Keeper:
         """Returns when to look again."""
         if now < self._spared_until and any(map(tree.running, self._spared)):
             self._kill_at = math.inf
-            return now + _KILL_AGAIN_S if self._worker_gone else math.inf
+            return now + config.KILL_AGAIN_S if self._worker_gone else math.inf
         if now >= self._kill_at:
             self._give_up_at = min(self._give_up_at, now + self._unkillable_s)
             tree.send(tree.descendants(), signal.SIGKILL)
-            return now + _KILL_AGAIN_S
+            return now + config.KILL_AGAIN_S
         if self._worker_gone:
-            self._kill_at = min(self._kill_at, now + SWEEP_GRACE_S)
+            self._kill_at = min(self._kill_at, now + config.SWEEP_GRACE_S)
             new = [process for process in tree.descendants() if process.pid not in self._termed]
             self._termed.update(process.pid for process in new)
             tree.send(new, signal.SIGTERM, signal.SIGCONT)

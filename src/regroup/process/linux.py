@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from regroup.core import config
 from regroup.process.channel import close_all
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -46,7 +47,7 @@ def outlive_parent() -> None:
 def exit_later() -> NoReturn:
     """Freeing a fork of torch takes 10 ms of a core, which a restart needs more just now."""
     close_all([int(fd) for fd in os.listdir("/proc/self/fd")])
-    time.sleep(0.3)
+    time.sleep(config.EXIT_LATER_S)
     os._exit(0)
 
 

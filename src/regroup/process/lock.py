@@ -6,10 +6,10 @@ import fcntl
 import os
 import time
 
+from regroup.core import config
 from regroup.core.errors import StateError
 
 _NAME = ".regroup.lock"
-_SIGN_S = 0.2  # Between a node's taking the lock and its writing whose it is.
 
 
 def claim(directory: str, job: str = "") -> int | None:
@@ -48,11 +48,11 @@ def release(fd: int) -> None:
 
 
 def _is_signed(directory: str, job: str) -> bool:
-    deadline = time.monotonic() + _SIGN_S
+    deadline = time.monotonic() + config.SIGN_LOCK_S
     while time.monotonic() < deadline:
         # Opened anew each time, or a network file system would answer from its cache.
         with contextlib.suppress(OSError), open(os.path.join(directory, _NAME), "rb") as file:
             if file.read(len(job)) == job.encode():
                 return True
-        time.sleep(_SIGN_S / 20)
+        time.sleep(config.SIGN_LOCK_S / 20)
     return False

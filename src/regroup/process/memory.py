@@ -13,7 +13,7 @@ import weakref
 import msgspec
 import psutil
 
-from regroup.core.manifest import Manifest
+from regroup.core.snapshot.manifest import Manifest
 
 HEAD = 64
 _PLACE = struct.Struct("=QQQ")  # The manifest's start and length, and the per-rank tensors' end.
@@ -69,7 +69,7 @@ def get_manifest(memory: mmap.mmap | bytearray) -> Manifest:
 
 
 def small_part(fd: int) -> bytes:
-    """A slot with only the per-rank tensors, which come first, and the manifest."""
+    """A buffer with only the per-rank tensors, which come first, and the manifest."""
     start, length, own_end = _PLACE.unpack(os.pread(fd, _PLACE.size, 0))
     head = _PLACE.pack(own_end, length, own_end)
     return head + os.pread(fd, own_end - len(head), len(head)) + os.pread(fd, length, start)

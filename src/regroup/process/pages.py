@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from regroup.core import config
 from regroup.process.linux import libc
 
 _POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 22, 23, 25
-_GATHER_S = 0.5  # On a fragmented machine the kernel has to compact memory first.
 _STRIDE = 8 << 20
 _MAX_REGION = 4 << 30
 _REGION = re.compile(rb"^(\w+)-(\w+) r(.).p \S+ \S+ (\d+).*?^Rss: +(\d+)", re.M | re.S)
@@ -37,7 +37,7 @@ class _Region(NamedTuple):
 
 def gather() -> None:
     """Put this process's heap on huge pages, of which a fork has far fewer to map and to free."""
-    deadline = time.monotonic() + _GATHER_S
+    deadline = time.monotonic() + config.HUGE_PAGES_S
     for region in _regions():
         if region.writable and region.anonymous and region.resident > 0.75 * region.size:
             end = region.start + region.size

@@ -7,9 +7,9 @@ import socket
 import struct
 from typing import Any
 
+from regroup.core import config
 from regroup.process.linux import libc
 
-_MAX_PROBE_GAP_S = 60
 _MAX_PROBES = 127
 _TCP_INFO = struct.Struct("=BxB53xI")
 _ESTABLISHED = 1
@@ -78,7 +78,7 @@ def keep_alive(fd: int, silence_s: float) -> None:
     A suspended process's kernel still answers. TCP_USER_TIMEOUT would cover data that is under way
     too, but it also fails a connection whose suspended peer has a full buffer.
     """
-    every_s = min(max(int(silence_s / 3), 1), _MAX_PROBE_GAP_S)
+    every_s = min(max(int(silence_s / 3), 1), config.MAX_KEEPALIVE_GAP_S)
     for level, option, value in (
         (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
         (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, every_s),

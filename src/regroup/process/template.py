@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
-from regroup.core import messages as m
-from regroup.core.linkage import ToLink
+from regroup.core.wire import messages as m
+from regroup.core.wire.rendezvous import ToClient
 from regroup.process import keeper, linux
 from regroup.process.channel import Channel, close_all
 
@@ -20,7 +20,7 @@ class Entries(NamedTuple):
     stand_by: Callable[[Channel], m.Start | None]
     serve_store: Callable[[int, Channel], None]
     serve_writer: Callable[[Channel], None]
-    serve_link: Callable[[Channel, int | None], None]
+    serve_client: Callable[[Channel, int | None], None]
 
 
 def serve(agent: Channel, load: m.Load, entries: Entries) -> tuple[int, m.Start]:
@@ -57,9 +57,9 @@ def serve(agent: Channel, load: m.Load, entries: Entries) -> tuple[int, m.Start]
                 linux.set_name("writer")
                 linux.die_with_parent(template)  # It does not look at its channel while it writes.
                 entries.serve_writer(Channel(sock, m.ToWriter))
-            elif isinstance(order, m.ForkLink):
-                linux.set_name("link")
-                entries.serve_link(Channel(sock, ToLink), next(iter(descriptors[1:]), None))
+            elif isinstance(order, m.ForkClient):
+                linux.set_name("rendezvous")
+                entries.serve_client(Channel(sock, ToClient), next(iter(descriptors[1:]), None))
             else:
                 linux.set_name("store")
                 entries.serve_store(descriptors[1], Channel(sock, m.ToKeeper))

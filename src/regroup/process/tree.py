@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import psutil
 
-_STRAYS_S = 2.0
+from regroup.core import config
 
 
 def descendants(pid: int | None = None) -> list[psutil.Process]:
@@ -61,7 +61,7 @@ def kill_all(timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     while reap()[1] and time.monotonic() <= deadline:
         send(descendants(), signal.SIGKILL)
-        time.sleep(0.005)
+        time.sleep(config.POLL_S)
 
 
 def kill_strays(keeper: int, ours: set[int]) -> tuple[str, ...]:
@@ -70,7 +70,7 @@ def kill_strays(keeper: int, ours: set[int]) -> tuple[str, ...]:
     Its orphans are the agent's children now. So are the template and, if the template has died,
     other keepers (`ours`) and its helpers, which are known by their name.
     """
-    deadline = time.monotonic() + _STRAYS_S
+    deadline = time.monotonic() + config.STRAYS_S
     while True:
         strays = []
         for child in psutil.Process().children():
@@ -78,10 +78,10 @@ def kill_strays(keeper: int, ours: set[int]) -> tuple[str, ...]:
                 if child.pid in ours:
                     roots = [found for found in child.children() if found.pid == keeper]
                 else:
-                    roots = [] if child.name() in ("store", "link", "writer") else [child]
+                    roots = [] if child.name() in ("store", "rendezvous", "writer") else [child]
                 strays += [found for root in roots for found in (root, *descendants(root.pid))]
         strays = [process for process in strays if running(process)]
         if not strays or time.monotonic() > deadline:
             return describe(strays)
         send(strays, signal.SIGKILL)
-        time.sleep(0.005)
+        time.sleep(config.POLL_S)

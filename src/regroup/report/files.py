@@ -8,16 +8,16 @@ import time
 
 import msgspec
 
-from regroup.core.evidence import Raised
-from regroup.core.incident import Incident
-from regroup.core.story import Story
+from regroup.core.diagnosis.evidence import Raised
+from regroup.core.diagnosis.incident import Incident
+from regroup.core.report import Report
 from regroup.core.text import MAX_TRACEBACK, clip, one_line
 
 _MAX_ERROR_FILE = 4 << 20
 
 
-def write_report(path: str, story: Story) -> None:
-    replace_file(path, msgspec.json.format(msgspec.json.encode(story)) + b"\n")
+def write_report(path: str, report: Report) -> None:
+    replace_file(path, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
 
 
 def replace_file(path: str, content: bytes) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from regroup.core import figures
-from regroup.core.incident import Incident
+from regroup.core.diagnosis.incident import Incident
 from regroup.core.text import MAX_SUMMARY, MAX_TRACEBACK, clip, counted, name_ranks, one_line
 from regroup.report import words
 from regroup.report.markup import Markup, tag

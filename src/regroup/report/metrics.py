@@ -10,14 +10,14 @@ from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
 from prometheus_client.registry import Collector
 
-from regroup.core.incident import Kind
+from regroup.core.diagnosis.incident import Kind
+from regroup.core.diagnosis.stragglers import waited_for
+from regroup.core.report import Report
 from regroup.core.spec import Refusal
-from regroup.core.story import Story
-from regroup.core.stragglers import waited_for
 
 
 class Reading(NamedTuple):
-    story: Story
+    report: Report
     waited_s: Mapping[int, float]
     snapshot: tuple[int, float] | None  # The newest whole one's step, and when it became so.
 
@@ -39,18 +39,18 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         if self.read is None:
             return
-        story, waited_s, snapshot = self.read()
-        yield InfoMetricFamily("regroup_job", "The job's run id.", {"run_id": story.run_id})
-        if story.timeline:
-            span = story.timeline[-1]
+        report, waited_s, snapshot = self.read()
+        yield InfoMetricFamily("regroup_job", "The job's run id.", {"run_id": report.run_id})
+        if report.timeline:
+            span = report.timeline[-1]
             yield GaugeMetricFamily("regroup_attempt", "The attempt's number.", span.attempt)
             yield GaugeMetricFamily("regroup_ranks", "The world size.", span.world_size)
-        kinds = Counter(incident.kind for incident in story.incidents)
+        kinds = Counter(incident.kind for incident in report.incidents)
         incidents = CounterMetricFamily("regroup_incidents", "Incidents.", labels=["kind"])
         for kind in get_args(Kind):
             incidents.add_metric([kind], kinds[kind])
         yield incidents
-        downtime_s = sum(incident.downtime_s or 0 for incident in story.incidents)
+        downtime_s = sum(incident.downtime_s or 0 for incident in report.incidents)
         yield CounterMetricFamily(
             "regroup_downtime_seconds", "From faults to recoveries.", downtime_s
         )

@@ -5,8 +5,8 @@ from importlib import resources
 
 from regroup import __version__
 from regroup.core import figures
-from regroup.core.incident import Incident
-from regroup.core.story import Story
+from regroup.core.diagnosis.incident import Incident
+from regroup.core.report import Report
 from regroup.core.text import counted, one_line
 from regroup.report import words
 from regroup.report.incidents import causes, listing
@@ -23,27 +23,27 @@ _HEAD = Markup(
 )
 
 
-def page(story: Story, now: float | None = None) -> str:
+def page(report: Report, now: float | None = None) -> str:
     style = Markup(resources.files("regroup.report").joinpath("page.css").read_text("utf-8"))
-    title = tag("title", f"{one_line(story.run_id)}: regroup report")
+    title = tag("title", f"{one_line(report.run_id)}: regroup report")
     head = tag("head", _HEAD, title, tag("style", style))
-    body = tag("body", tag("main", *_sections(story, now)))
+    body = tag("body", tag("main", *_sections(report, now)))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _sections(story: Story, now: float | None) -> Iterator[Markup]:
-    times, incidents = figures.times(story, now), story.incidents
-    stale = story.outcome == "running" and now is None
+def _sections(report: Report, now: float | None) -> Iterator[Markup]:
+    times, incidents = figures.times(report, now), report.incidents
+    stale = report.outcome == "running" and now is None
     yield tag(
         "header",
-        tag("h1", one_line(story.run_id)),
-        tag(f"span.outcome.{story.outcome}", words.outcome(story)[:40]),
-        tag("p.note", words.setting(story), f" {words.NOT_LIVE}" * stale),
+        tag("h1", one_line(report.run_id)),
+        tag(f"span.outcome.{report.outcome}", words.outcome(report)[:40]),
+        tag("p.note", words.setting(report), f" {words.NOT_LIVE}" * stale),
     )
-    yield tag("div.figures", *_figures(story, times))
+    yield tag("div.figures", *_figures(report, times))
     if times and times.total_s:
-        yield _section("Timeline", timeline(story, times), tag("p.note", words.USEFUL))
-    elif story.attempts and not times:
+        yield _section("Timeline", timeline(report, times), tag("p.note", words.USEFUL))
+    elif report.attempts and not times:
         yield _section("Timeline", tag("p.note", words.NO_TIMELINE))
     if incidents:
         by_rank = _section("Incidents by rank", _bars(incidents, words.rank_of))
@@ -54,10 +54,10 @@ def _sections(story: Story, now: float | None) -> Iterator[Markup]:
         yield _section("Commonest causes", causes(incidents))
     title = "Incidents, newest first" if len(incidents) > 1 else "Incidents"
     yield _section(title, listing(incidents) if incidents else tag("p", "None."))
-    if stragglers := story.stragglers[-_MAX_BARS:]:
+    if stragglers := report.stragglers[-_MAX_BARS:]:
         lines = (tag("p", f"Attempt {s.attempt}: {straggler_line(s)}") for s in stragglers)
-        cut = f", the last {len(stragglers)} of {len(story.stragglers):,}"
-        yield _section("Stragglers" + cut * (stragglers != story.stragglers), *lines)
+        cut = f", the last {len(stragglers)} of {len(report.stragglers):,}"
+        yield _section("Stragglers" + cut * (stragglers != report.stragglers), *lines)
     yield tag("footer.note", f"regroup {__version__}")
 
 
@@ -65,21 +65,23 @@ def _section(title: str, *content: str) -> Markup:
     return tag("section", tag("h2", title), *content)
 
 
-def _figures(story: Story, times: figures.Times | None) -> Iterator[Markup]:
-    incidents = story.incidents
+def _figures(report: Report, times: figures.Times | None) -> Iterator[Markup]:
+    incidents = report.incidents
     useful = ("-", "not known")
     if times and times.useful is not None:
         useful = (words.percent(times.useful), f"of {words.duration(times.total_s)}")
     injected = sum(incident.injected for incident in incidents)
-    rungs = figures.grouped([i for i in incidents if i.recovery != "none"], lambda i: i.recovery)
+    restart_modes = figures.grouped(
+        [i for i in incidents if i.recovery != "none"], lambda i: i.recovery
+    )
     for name, value, remark in (
         ("Useful time", *useful),
-        ("Downtime", words.downtime(story, times), words.recoveries(incidents)),
+        ("Downtime", words.downtime(report, times), words.recoveries(incidents)),
         ("Incidents", f"{len(incidents):,}", f"{injected:,} injected" * bool(injected)),
         (
             "Attempts",
-            f"{story.attempts:,}",
-            ", ".join(f"{len(g):,}\xa0{rung}" for rung, g in rungs),
+            f"{report.attempts:,}",
+            ", ".join(f"{len(g):,}\xa0{mode}" for mode, g in restart_modes),
         ),
     ):
         yield tag("section", tag("h2", name), tag("strong", value), tag("p.note", remark))

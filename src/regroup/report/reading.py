@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from regroup.core.story import FORMAT, Story
+from regroup.core.report import FORMAT, Report
 
 MAX_BYTES = 256 << 20
 MAX_ENTRIES = 200_000
@@ -37,24 +37,24 @@ class _Keys(msgspec.Struct):
     incidents: msgspec.Raw = msgspec.Raw()
 
 
-def read_report(file: BinaryIO) -> Story:
+def read_report(file: BinaryIO) -> Report:
     data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise Unreadable(f"is over {MAX_BYTES >> 20} MiB, the most that is read; is it a report?")
     try:
-        story = _decode(_as_utf8(data))
+        report = _decode(_as_utf8(data))
     except UnicodeError as error:
         if "truncated" in str(error) or "end of data" in str(error):
             raise Unreadable(_CUT_SHORT) from None
         raise Unreadable("is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     except RecursionError:
         raise Unreadable(_damaged("its values are nested too deeply")) from None
-    if max(len(story.incidents), len(story.timeline), len(story.stragglers)) > MAX_ENTRIES:
+    if max(len(report.incidents), len(report.timeline), len(report.stragglers)) > MAX_ENTRIES:
         raise Unreadable(f"has over {MAX_ENTRIES:,} incidents or attempts, the most that is read")
-    for name, value, most in _numbers(story):
+    for name, value, most in _numbers(report):
         if value is not None and not 0 <= value <= most:
             raise Unreadable(_damaged(f"{name} is {'negative' if value < 0 else 'too large'}"))
-    return story
+    return report
 
 
 def _as_utf8(data: bytes) -> bytes:
@@ -65,7 +65,7 @@ def _as_utf8(data: bytes) -> bytes:
     return data.removeprefix(codecs.BOM_UTF8)
 
 
-def _decode(data: bytes) -> Story:
+def _decode(data: bytes) -> Report:
     if not data or data.isspace():
         raise Unreadable("is empty; give the file that `regroup run --report FILE` writes")
     if not data.lstrip().startswith(b"{"):
@@ -85,7 +85,7 @@ def _decode(data: bytes) -> Story:
     if keys.format < 1 or not (keys.run_id and keys.outcome and keys.incidents):
         raise Unreadable(_NO_REPORT)
     try:
-        return msgspec.json.decode(data, type=Story)
+        return msgspec.json.decode(data, type=Report)
     except msgspec.DecodeError as error:
         raise Unreadable(_damaged(str(error))) from None
 
@@ -94,17 +94,17 @@ def _damaged(why: str) -> str:
     return f"is damaged ({why}); use the file as regroup wrote it"
 
 
-def _numbers(story: Story) -> Iterator[tuple[str, float | None, float]]:
-    yield "`attempts`", story.attempts, _MAX_COUNT
+def _numbers(report: Report) -> Iterator[tuple[str, float | None, float]]:
+    yield "`attempts`", report.attempts, _MAX_COUNT
     lists = (
-        ("incidents", story.incidents, ("attempt", "rank", "pid"), ("at", "downtime_s")),
+        ("incidents", report.incidents, ("attempt", "rank", "pid"), ("at", "downtime_s")),
         (
             "timeline",
-            story.timeline,
+            report.timeline,
             ("attempt", "world_size", "nodes"),
             ("started_at", "ended_at"),
         ),
-        ("stragglers", story.stragglers, ("attempt", "rank", "share"), ("lost_s", "over_s")),
+        ("stragglers", report.stragglers, ("attempt", "rank", "share"), ("lost_s", "over_s")),
     )
     for name, entries, counts, moments in lists:
         for keys, most in ((counts, _MAX_COUNT), (moments, _MAX_MOMENT)):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from regroup.core import figures
 from regroup.core.figures import Times
-from regroup.core.story import Story
+from regroup.core.report import Report
 from regroup.core.text import counted, one_line
 from regroup.report import words
 from regroup.report.markup import Markup, tag
@@ -38,14 +38,14 @@ _STEPS_S = (
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 
 
-def timeline(story: Story, times: Times) -> Markup:
+def timeline(report: Report, times: Times) -> Markup:
     keys = [tag("span.key.up", "useful"), tag("span.key.down", "downtime")]
-    kinds = figures.grouped(story.incidents, lambda incident: incident.kind)
+    kinds = figures.grouped(report.incidents, lambda incident: incident.kind)
     keys += [tag(f"span.key.dot.{kind}", f"{kind} ({len(group):,})") for kind, group in kinds]
-    if max(len(story.timeline), len(story.incidents)) <= _MAX_DRAWN:
-        lanes = [tag("div.marks", *_marks(story, times)), tag("div.band", *_spans(story, times))]
+    if max(len(report.timeline), len(report.incidents)) <= _MAX_DRAWN:
+        lanes = [tag("div.marks", *_marks(report, times)), tag("div.band", *_spans(report, times))]
     else:
-        lanes = list(_slices(story, times))
+        lanes = list(_slices(report, times))
     return tag("div.timeline", *lanes, tag("div.axis", *_ticks(times)), tag("div.legend", *keys))
 
 
@@ -56,16 +56,16 @@ def _place(times: Times, start: float, end: float | None = None) -> str:
     return f"left:{left:.3%}" + ("" if end is None else f";width:{max(right - left, 0):.3%}")
 
 
-def _marks(story: Story, times: Times) -> Iterator[Markup]:
-    for index, incident in enumerate(story.incidents):
+def _marks(report: Report, times: Times) -> Iterator[Markup]:
+    for index, incident in enumerate(report.incidents):
         if incident.at is not None:
             title = one_line(headline(incident))
             place = _place(times, incident.at)
             yield tag(f"a.mark.{incident.kind}", href=f"#i{index}", title=title, style=place)
 
 
-def _spans(story: Story, times: Times) -> Iterator[Markup]:
-    for span in story.timeline:
+def _spans(report: Report, times: Times) -> Iterator[Markup]:
+    for span in report.timeline:
         end = times.end if span.ended_at is None else span.ended_at
         share = (end - span.started_at) / times.total_s
         label = f"{'attempt ' * (share > 0.15)}{span.attempt}" * (share > _LABELLED)
@@ -77,9 +77,9 @@ def _spans(story: Story, times: Times) -> Iterator[Markup]:
         yield tag("div.gap", title=title, style=_place(times, start, end))
 
 
-def _slices(story: Story, times: Times) -> Iterator[Markup]:
+def _slices(report: Report, times: Times) -> Iterator[Markup]:
     counts: list[Counter[str]] = [Counter() for _ in range(_SLICES)]
-    for incident in story.incidents:
+    for incident in report.incidents:
         if incident.at is not None:
             counts[times.slice_of(incident.at, _SLICES)][incident.kind] += 1
     most, slice_s = max(count.total() for count in counts), times.total_s / _SLICES

@@ -2,9 +2,9 @@
 
 import math
 
-from regroup.core import protocol as p
-from regroup.core.incident import Incident, Straggler
+from regroup.core.diagnosis.incident import Incident, Straggler
 from regroup.core.text import clip, name_ranks, signal_name
+from regroup.core.wire import protocol as p
 
 _MAX_LINES = 200
 _MAX_WIDTH = 1000
@@ -82,7 +82,7 @@ def _description(incident: Incident, occasion: str = "") -> list[str]:
 def _recovery_line(recovered: p.Recovered) -> str:
     return (
         f"attempt {recovered.attempt + 1} is up, {recovered.downtime_s:.2f} s after the fault"
-        f" ({recovered.rung} restart)."
+        f" ({recovered.mode} restart)."
     )
 
 

@@ -1,12 +1,12 @@
-"""A story's figures in words, the same for the terminal and the page."""
+"""A report's figures in words, the same for the terminal and the page."""
 
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from statistics import median
 
 from regroup.core import figures
-from regroup.core.incident import Incident
-from regroup.core.story import Story
+from regroup.core.diagnosis.incident import Incident
+from regroup.core.report import Report
 from regroup.core.text import counted
 
 COUNTED = "Start-up, the wait before a hang is declared, and steps done twice count as useful."
@@ -42,19 +42,19 @@ def percent(share: float) -> str:
     return "over 99.9%" if 0.999 < share < 1 else f"{share:.1%}"
 
 
-def outcome(story: Story) -> str:
-    return f"{story.outcome}, status {story.status}" if story.status else story.outcome
+def outcome(report: Report) -> str:
+    return f"{report.outcome}, status {report.status}" if report.status else report.outcome
 
 
-def setting(story: Story) -> str:
+def setting(report: Report) -> str:
     """When the job began, and on how much; empty without a timeline."""
-    if not story.timeline:
+    if not report.timeline:
         return ""
-    sizes = sorted({span.world_size for span in story.timeline})
+    sizes = sorted({span.world_size for span in report.timeline})
     ranks = f"{sizes[0]:,} to " * (len(sizes) > 1) + counted(sizes[-1], "rank")
-    nodes = sorted({span.nodes for span in story.timeline})
+    nodes = sorted({span.nodes for span in report.timeline})
     on = "up to " * (len(nodes) > 1) + counted(nodes[-1], "node")
-    return f"Started {moment(story.timeline[0].started_at)} UTC, with {ranks} on {on}."
+    return f"Started {moment(report.timeline[0].started_at)} UTC, with {ranks} on {on}."
 
 
 def recoveries(incidents: Sequence[Incident]) -> str:
@@ -64,8 +64,8 @@ def recoveries(incidents: Sequence[Incident]) -> str:
     return f"median {duration(median(each))}, longest {duration(max(each))}"
 
 
-def downtime(story: Story, times: figures.Times | None) -> str:
-    return duration(times.down_s if times else figures.downtime_s(story.incidents))
+def downtime(report: Report, times: figures.Times | None) -> str:
+    return duration(times.down_s if times else figures.downtime_s(report.incidents))
 
 
 def rank_of(incident: Incident) -> str:

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import msgspec
 
-from regroup.comm import flag, replicas
-from regroup.core import replication
 from regroup.core.errors import StateError
-from regroup.core.ledger import left_out, unwritten
-from regroup.core.manifest import Sharing
+from regroup.core.snapshot import replication
+from regroup.core.snapshot.coordinator import left_out, unwritten
+from regroup.core.snapshot.manifest import Sharing
 from regroup.process import lock
-from regroup.state import checkpoint
-from regroup.state.capture import Capture, Parts
+from regroup.state.capture.taking import Capture, Parts
+from regroup.state.checkpoint import disk
 from regroup.state.voice import say
+from regroup.torch_compat import flag, replicas
 
 DEFAULT_SAVE_EVERY = 100  # Steps, since ranks with no agent have no clock in common.
 
@@ -44,7 +44,7 @@ class Alone:
         self._save_every = save_every or every or DEFAULT_SAVE_EVERY
         if directory and self._rank == 0:
             self._lock = lock.claim(str(directory))
-            checkpoint.discard_drafts(directory)
+            disk.discard_drafts(directory)
 
     def begin(self, step: int, epoch: int, in_memory: bool) -> None:
         self._due_after, self._kept = step, step or None
@@ -65,7 +65,7 @@ class Alone:
                 return
             flag.check()
             token = f"{self._ranks}_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}_{epoch}"
-            draft = checkpoint.draft_of(self._directory, step, token)
+            draft = disk.draft_of(self._directory, step, token)
             self._writing = self._thread.submit(self._write, draft, step)
             self._kept, self._said = step, ""
 
@@ -104,10 +104,10 @@ class Alone:
     def _write(self, draft: Path, step: int) -> None:
         try:
             draft.parent.mkdir(parents=True, exist_ok=True)
-            checkpoint.write_share(draft, self._rank, self._buffer)
-            checkpoint.commit_if_complete(draft, self._ranks, self._keep)
+            disk.write_share(draft, self._rank, self._buffer)
+            disk.commit_if_complete(draft, self._ranks, self._keep)
         except OSError as error:
-            checkpoint.discard(draft)
+            disk.discard(draft)
             print(f"regroup: {unwritten(step, error.strerror or str(error))}", file=sys.stderr)
 
     def _finish_writing(self) -> None:

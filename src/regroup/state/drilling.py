@@ -18,17 +18,17 @@ from typing import Any
 import msgspec
 import torch
 
-from regroup.comm import flag, replicas
-from regroup.core import faults, trail
-from regroup.core import messages as m
+from regroup.core import config
+from regroup.core.drill import faults, trail
 from regroup.core.errors import InjectedFault, StateError
 from regroup.core.text import one_line
-from regroup.state import tree
-from regroup.state.parts import Part
-from regroup.worker import identity, probe
+from regroup.core.wire import messages as m
+from regroup.state.capture import tree
+from regroup.state.parts.kinds import Part
+from regroup.torch_compat import flag, replicas
+from regroup.worker import identity
+from regroup.worker.monitor import probe
 
-_HOLD_S = 10.0  # The fault comes as soon as the node's other ranks have done the step too.
-_LOOK_S = 0.01
 _KEY_DEPTH = 3  # As in `param_groups.0.lr`. What lies deeper shares a digest.
 _NUMBERED_ITEMS = 64
 _MAX_DEPTH = 64
@@ -173,8 +173,8 @@ def _digest(value: Any, path: tree.Path) -> int:
 
 
 def _await_fault() -> None:
-    for _ in range(round(_HOLD_S / _LOOK_S)):
-        time.sleep(_LOOK_S)
+    for _ in range(round(config.AWAIT_FAULT_S / config.FLAG_POLL_S)):
+        time.sleep(config.FLAG_POLL_S)
         flag.check()
 
 

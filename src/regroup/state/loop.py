@@ -7,20 +7,24 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from regroup.core.errors import StateError
-from regroup.core.manifest import Sharing
-from regroup.state import checkpoint, gradients, leftovers, samplers
+from regroup.core.snapshot.manifest import Sharing
 from regroup.state.alone import Alone
-from regroup.state.capture import Capture, Parts
-from regroup.state.choose import parts_of
+from regroup.state.capture import leftovers
+from regroup.state.capture.placing import Snapshot
+from regroup.state.capture.restore import copy_of, restore
+from regroup.state.capture.taking import Capture, Parts
+from regroup.state.checkpoint import disk
+from regroup.state.data import samplers
+from regroup.state.data.position import Position
 from regroup.state.drilling import Drill
-from regroup.state.optimizers import Optimizer
-from regroup.state.parts import Generators, Part
-from regroup.state.placing import Snapshot
-from regroup.state.position import Position
-from regroup.state.restore import copy_of, restore
+from regroup.state.parts import gradients
+from regroup.state.parts.choose import parts_of
+from regroup.state.parts.kinds import Generators, Part
+from regroup.state.parts.optimizers import Optimizer
 from regroup.state.supervised import Supervised
 from regroup.state.voice import place, say
-from regroup.worker import identity, probe
+from regroup.worker import identity
+from regroup.worker.monitor import probe
 
 T = TypeVar("T")
 Directory = str | os.PathLike[str] | None
@@ -214,7 +218,7 @@ class State:
         if fresh:
             supervisor, parts = probe.current(), self._parts
             self._sink = Supervised(supervisor, parts) if supervisor else Alone(parts, *place())
-            self._drill = Drill(parts.all, getattr(self._sink, "series", None))
+            self._drill = Drill(parts.all, getattr(self._sink, "state", None))
         sink = self._sink
         settings = settings._replace(directory=self._drill.directory(settings.directory))
         try:
@@ -240,7 +244,7 @@ class State:
             self._sink.begin(self._step, self._position.epoch, self._in_memory)
 
     def _refuse_newer(self, directory: Path) -> None:
-        if checkpoint.newest_step(directory) > self._step:
+        if disk.newest_step(directory) > self._step:
             raise StateError(
                 f"{directory} has a newer checkpoint than state.restore() has found; give that"
                 " call the same directory"
@@ -248,7 +252,7 @@ class State:
 
     def _resume(self, in_memory: Snapshot | None, directory: Path | None) -> None:
         rank, ranks = place()
-        on_disk = checkpoint.newest(directory, say) if directory and not in_memory else None
+        on_disk = disk.newest(directory, say) if directory and not in_memory else None
         folder, snapshot = on_disk or (None, in_memory)
         self._step, self._source, self._in_memory = 0, None, in_memory is not None
         self._position.load_state_dict({})

@@ -1,4 +1,4 @@
-"""A loop's snapshots under `regroup run`: in the agent's memory, by its ledger's Grants."""
+"""A loop's snapshots under `regroup run`: in the agent's memory, by its coordinator's Grants."""
 
 import contextlib
 import functools
@@ -13,19 +13,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from regroup.comm import cuda, flag
-from regroup.core import ledger
-from regroup.core import messages as m
+from regroup.core import config
 from regroup.core.errors import StateError, WaitTimeout
-from regroup.core.manifest import Manifest
+from regroup.core.snapshot import coordinator
+from regroup.core.snapshot.manifest import Manifest
 from regroup.core.text import one_line
+from regroup.core.wire import messages as m
 from regroup.process import memory, signals
-from regroup.state.capture import Capture, Parts, Taken, tensor_in
-from regroup.state.placing import Snapshot
-from regroup.worker.probe import Probe
+from regroup.state.capture.placing import Snapshot
+from regroup.state.capture.taking import Capture, Parts, Taken, tensor_in
+from regroup.torch_compat import cuda, flag
+from regroup.worker.monitor.probe import Probe
 
-_LOOK_S = 0.05
-_PEERS_S = 3600.0
 _FALSE_ALARMS = 2  # After so many, every snapshot compares all.
 
 
@@ -36,16 +35,18 @@ class Supervised:
         self._probe = probe
         self._parts = parts
         self._capture: Capture
-        self.series, self._answers = probe.new_series()
+        self.state, self._answers = probe.new_state()
         self.length: int | None = None  # Of the epoch, in steps.
         self._loops = 0
-        self._grant: ledger.Grant | None = ledger.Grant(None, None)  # None: one is on its way.
+        self._grant: coordinator.Grant | None = coordinator.Grant(
+            None, None
+        )  # None: one is on its way.
         self._opened: m.Opened
-        self._slots: list[cuda.Pinned] = []
+        self._buffers: list[cuda.Pinned] = []
         self._every: int | None = None
         self._save_every: int | None = None
         self._voted_step, self._voted_at = 0, 0.0
-        self._voted = ledger.Vote(0)
+        self._voted = coordinator.Vote(0)
         self._saved_step = 0
         self._void = ""  # Why the last vote came to nothing.
         self._false_alarms = 0
@@ -62,7 +63,7 @@ class Supervised:
         if directory:
             signals.survive_warnings()  # The agent answers them with a checkpoint.
         folder = os.fsencode(directory or "")
-        self._tell(ledger.Open(self._loops, folder, keep, timed_saves=save_every is None))
+        self._tell(coordinator.Open(self._loops, folder, keep, timed_saves=save_every is None))
         whole = self._await_grant().whole
         if self._loops > 1:
             return None
@@ -84,7 +85,7 @@ class Supervised:
         """Keep a state that came from elsewhere, so that no restart has to look further."""
         whole, self._saved_step = self._await_grant().whole, step
         if whole is None or whole.foreign:
-            self._vote(ledger.Vote(step, epoch=epoch, saved=not in_memory))
+            self._vote(coordinator.Vote(step, epoch=epoch, saved=not in_memory))
 
     def is_due(self, step: int) -> bool:
         """Where that cannot be told later."""
@@ -100,7 +101,7 @@ class Supervised:
             due = self.is_due(step)
         else:
             due = step - self._voted_step >= self._await_grant().interval
-        vote = ledger.Vote(step, epoch=epoch, save=save, last=last, length=self.length)
+        vote = coordinator.Vote(step, epoch=epoch, save=save, last=last, length=self.length)
         if due or last or wanted or self._void == "unequal" or (save and not self._void):
             self._saved_step = step
             self._vote(vote)
@@ -110,18 +111,18 @@ class Supervised:
     def close(self) -> None:
         # An abandoned loop may be collected only in a later attempt, where its name is another's.
         if not sys.is_finalizing() and self._probe.is_current(self._answers):
-            self._probe.send(m.AboutState(self.series, ledger.Close()))
+            self._probe.send(m.AboutState(self.state, coordinator.Close()))
 
-    def _vote(self, vote: ledger.Vote) -> None:
-        slot = self._await_grant().slot
-        if slot is None:
+    def _vote(self, vote: coordinator.Vote) -> None:
+        buffer = self._await_grant().buffer
+        if buffer is None:
             return
         began, steps = time.monotonic(), vote.step - self._voted_step
         thorough = vote.last or bool(self._void) or self._false_alarms >= _FALSE_ALARMS
         self._growing_s, self._void, taken = 0.0, "", Taken(False, {}, False)
         try:
-            slot_for = functools.partial(self._slot, slot)
-            taken = self._capture.take(vote.step, vote.epoch, slot_for, thorough)
+            buffer_for = functools.partial(self._buffer, buffer)
+            taken = self._capture.take(vote.step, vote.epoch, buffer_for, thorough)
         except OSError as error:
             unable = f"there is too little memory for two copies of the state ({error.strerror})"
             vote = replace(vote, unable=unable)
@@ -138,30 +139,32 @@ class Supervised:
         self._tell(self._voted)
         self._voted_step, self._voted_at = vote.step, now
 
-    def _slot(self, slot: int, needed: int, wanted: int) -> mmap.mmap:
-        if not self._slots or len(self._slots[slot].buffer) < needed:
+    def _buffer(self, buffer: int, needed: int, wanted: int) -> mmap.mmap:
+        if not self._buffers or len(self._buffers[buffer].buffer) < needed:
             began = time.monotonic()
-            self._slots = [cuda.Pinned(memory.reserve(path, wanted)) for path in self._opened.slots]
+            self._buffers = [
+                cuda.Pinned(memory.reserve(path, wanted)) for path in self._opened.buffers
+            ]
             self._growing_s = time.monotonic() - began
-        return self._slots[slot].buffer
+        return self._buffers[buffer].buffer
 
-    def _tell(self, message: ledger.Open | ledger.Vote) -> None:
+    def _tell(self, message: coordinator.Open | coordinator.Vote) -> None:
         self._grant = None
-        self._probe.send(m.AboutState(self.series, message))
+        self._probe.send(m.AboutState(self.state, message))
 
-    def _await_grant(self) -> ledger.Grant:
+    def _await_grant(self) -> coordinator.Grant:
         waited_s = 0.0  # Counted, since a clock would run on while the job is suspended.
         while self._grant is None:
             flag.check()
-            waited_s += _LOOK_S
-            if waited_s > _PEERS_S:
+            waited_s += config.SLOW_POLL_S
+            if waited_s > config.GRANT_S:
                 raise WaitTimeout(
                     "the other ranks, or the disk, did not finish a snapshot in an hour"
                 )
             with contextlib.suppress(queue.Empty):
-                answer = self._answers.get(timeout=_LOOK_S)
+                answer = self._answers.get(timeout=config.SLOW_POLL_S)
                 if answer.refusal:
-                    self._grant = ledger.Grant(None, None)
+                    self._grant = coordinator.Grant(None, None)
                     raise StateError(answer.refusal, repeats=False)
                 self._grant, self._opened = answer.grant, answer.opened or self._opened
                 if answer.grant.void:

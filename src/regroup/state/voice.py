@@ -3,9 +3,9 @@
 import os
 import sys
 
-from regroup.comm import replicas
 from regroup.core.text import plain
-from regroup.worker import probe
+from regroup.torch_compat import replicas
+from regroup.worker.monitor import probe
 
 
 def place() -> tuple[int, int]:

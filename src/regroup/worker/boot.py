@@ -5,11 +5,12 @@ import os
 import socket
 import sys
 
-from regroup.core import messages as m
+from regroup.core.wire import messages as m
 from regroup.process import linux, pages, template
 from regroup.process.channel import Channel, decoder
-from regroup.worker import exits, launch, preload
-from regroup.worker.standby import Standby
+from regroup.worker.launch import exits, starting
+from regroup.worker.warm import preload
+from regroup.worker.warm.standby import Standby
 
 
 def main() -> None:
@@ -28,7 +29,7 @@ def main() -> None:
     except preload.Unloadable as error:
         agent.send(m.LoadFailed(str(error), error.status))
         os._exit(error.status)
-    agent.send(m.Loaded(libraries.cold_reason or launch.cold_reason(load, command, libraries)))
+    agent.send(m.Loaded(libraries.cold_reason or starting.cold_reason(load, command, libraries)))
     libraries.cold_reason = ""  # From here on, a worker's own.
     libraries.hide()
     for messages in (m.ToKeeper, m.ToStandby, m.Unfit, m.ToProbe):
@@ -39,13 +40,13 @@ def main() -> None:
 
     def serve_writer(channel: Channel) -> None:
         libraries.reveal_all()
-        importlib.import_module("regroup.state.writer").serve(channel)
+        importlib.import_module("regroup.state.checkpoint.writer").serve(channel)
 
-    def serve_link(channel: Channel, listener: int | None) -> None:
+    def serve_client(channel: Channel, listener: int | None) -> None:
         libraries.reveal_all()
-        importlib.import_module("regroup.cluster.link").serve(channel, listener)
+        importlib.import_module("regroup.rendezvous.client").serve(channel, listener)
 
-    serve_store = sys.modules["regroup.comm.server"].serve
-    entries = template.Entries(Standby(libraries).wait, serve_store, serve_writer, serve_link)
+    serve_store = sys.modules["regroup.torch_compat.server"].serve
+    entries = template.Entries(Standby(libraries).wait, serve_store, serve_writer, serve_client)
     worker, start = template.serve(agent, load, entries)
-    launch.run(load, command, worker, start, libraries)
+    starting.run(load, command, worker, start, libraries)

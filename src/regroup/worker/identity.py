@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from regroup.worker.interrupt import uninterrupted
+from regroup.worker.monitor.interrupt import uninterrupted
 
 T = TypeVar("T")
 

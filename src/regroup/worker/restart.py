@@ -14,13 +14,24 @@ from typing import Any, ParamSpec, TypeVar, overload
 import torch
 import torch.distributed as dist
 
-from regroup.comm import block, cuda, device_groups, flag, groups, slate, spoiled, stores
-from regroup.comm.notes import notes
-from regroup.comm.waiting import to_seconds
-from regroup.core import device_faults
-from regroup.core import messages as m
+from regroup.core.diagnosis import device_faults
 from regroup.core.errors import Aborted
-from regroup.worker import errors, probe, singletons, streams
+from regroup.core.wire import messages as m
+from regroup.torch_compat import (
+    block,
+    cuda,
+    device_groups,
+    flag,
+    groups,
+    spoiled,
+    stores,
+    torch_reset,
+)
+from regroup.torch_compat.notes import notes
+from regroup.torch_compat.waiting import to_seconds
+from regroup.worker import singletons
+from regroup.worker.launch import streams
+from regroup.worker.monitor import errors, probe
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -122,11 +133,11 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
                 raise
             retired = groups.live()
             torn_down = groups.tear_down("the attempt was ended", abort_work=True)
-            if not torn_down or not slate.can_be_wiped():
+            if not torn_down or not torch_reset.can_be_wiped():
                 raise
             if has_tensors and spoiled.has_aborted() and not supervisor.has_state:
                 print(f"regroup: {_OUTLIVED}", file=sys.stderr)
-            slate.end_loaders()
+            torch_reset.end_loaders()
             notes.on_restarting()
             errors.release_frames(error)
         start = _park(supervisor, retired)
@@ -143,8 +154,8 @@ def _obstacle() -> str:
 
 def _park(supervisor: probe.Probe, retired: list[Any]) -> m.Start:
     singletons.forget_attempt()
-    slate.wipe(retired)
-    slate.reset_devices()
+    torch_reset.wipe(retired)
+    torch_reset.reset_devices()
     start = supervisor.park()
     if start is None:
         raise Aborted(flag.abort_flag().reason)

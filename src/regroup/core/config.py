@@ -1,0 +1,132 @@
+"""Every timing constant, with its reason. A name that ends in _S is in seconds.
+
+What users can set has its default in `spec`.
+"""
+
+# Leases, in node timeouts.
+RENEW_EVERY = 0.2  # Three renewals can fail before the fence.
+FENCE = 0.9  # Ranks are killed before their node's lease has run out.
+FENCE_BACKSTOP = 0.95  # The launcher kills those whose keeper has not.
+BLIND = 0.5  # A node that could not look for so long may have been cut off along with the others.
+RIVAL = 1.5  # A launcher with a taken --node-rank waits for its predecessor's lease to run out.
+OUT_OF_REACH = 3.0  # A node gives up on the back end, or on a peer. By then it has been dropped.
+
+# Membership.
+MIN_NODE_TIMEOUT_S = 2.0  # etcd grants no shorter lease.
+CHECK_LEASES_S = 0.1  # By the leader and its deputy. It adds to the time in which a loss is seen.
+CHECK_PER_NODE_S = 0.0005  # On top of that, so that a large job does not flood the back end.
+JOIN_AGAIN_S = 0.5  # The back end of a job that has just ended takes a moment to go.
+RETIRE_S = 2.0  # To give up a lease, which would otherwise run out by itself.
+CHECK_RETIRED_S = 0.025  # The last node to leave waits for the others, and holds up the exit.
+FIRST_NOTICE_S = 10.0  # Nodes that start together have come by then.
+GROW_AFTER_S = 1.0  # Nodes that come together cost one restart.
+BACKEND_AGAIN_S = 0.1  # Between tries of a call that has failed.
+BACKEND_QUIET_S = 3.0  # A store that is not up yet, or etcd choosing a leader, is worth no word.
+HOST_FIRST_S = 1.0  # The host of a TCPStore founds the job if it can, since it cannot be lost.
+TCPSTORE_CONNECT_S = 30.0  # The port has been seen open, so this only bounds torch's handshake.
+TCPSTORE_WAIT_S = 3600.0  # torch wants a timeout. The wait then begins again.
+MAX_KEEPALIVE_GAP_S = 60  # Firewalls forget an idle connection after a few minutes.
+
+# The restart policy.
+PROGRESS_S = 10.0  # An attempt that ran so long has got past its set-up.
+MAX_BACK_OFF_S = 30.0  # An outage that is over costs no more than this.
+
+# Collecting diagnostics.
+SILENCE_S = 0.25  # For a rank that holds the GIL.
+LINGER_S = 1.0  # For slower ranks to meet the same error, when no restart waits on it.
+SLOW_PROBE_S = 5.0  # For a probe at work, or a rank whose peers saw it die before its keeper did.
+STACK_DUMP_S = 0.1  # For faulthandler to write the stacks of a rank that does not answer.
+ERROR_FILE_S = 1.0  # A file server that does not answer holds up the verdict no longer,
+ERROR_FILE_AGAIN_S = 10.0  # and only once, however many ranks die.
+
+# Ending ranks.
+TAKE_ABORT_S = 1.0  # Then SIGTERM: a rank that has not begun to unwind is in compiled code.
+VICTIM_EXIT_S = 3.0  # For a victim's threads and atexit handlers, once its script has ended.
+CLOSE_STORE_S = 0.25  # That frees whoever waits on it, but torch logs a stack. Most go sooner.
+REMIND_AFTER_S = 3.0  # A longer silence would look like a hang of ours.
+SWEEP_GRACE_S = 1.0  # Between SIGTERM and SIGKILL, for what a rank has left behind.
+KILL_AGAIN_S = 0.02  # A process can fork between our list and our signal.
+STRAYS_S = 2.0  # For the tree of a lost keeper to die. The event loop waits meanwhile.
+GPU_RELEASE_S = 10.0  # For a dead rank's GPU memory. Less than its keeper has after a SIGKILL.
+KEEPER_SLACK_S = 5.0  # On top of the keeper's own deadlines.
+WARNING_DELAY_S = 0.2  # For a scheduler that signals every process to get to the keeper too.
+EXIT_S = 3.0  # For the template and standbys. A rank's unkillable process was waited for already.
+EXIT_LATER_S = 0.3  # Unmapping torch would take the cores from the restart.
+FLUSH_OUTPUT_S = 10.0  # For the console and the report at the end; a pipe may be full.
+
+# regroup's own processes.
+IMPORT_NOTICE_S = 60.0  # Importing torch takes seconds from a disk that works.
+IMPORT_S = 600.0  # Thousands of nodes can keep a file server busy for minutes.
+PING_EVERY_S = 10.0  # So that a stuck process is found before a restart needs it.
+PING_S = 20.0  # For the answer. A machine that swaps can be slow for seconds.
+PING_IN_TROUBLE_S = 3.0  # Less than SLOW_PROBE_S, so that the verdict knows of a stuck keeper.
+SUSPENDED_S = 0.5  # A sleep that overran by this much was no time that anyone spent waiting.
+KEEPER_WAKE_S = 0.25  # Under a fence, so that a suspension can be told from a sleep.
+AGENT_WAKE_S = 1.0  # The same for the agent, which a busy machine can hold up for longer.
+STOCK_AFTER_S = 0.3  # Forking standbys sooner would take the cores from the recovery.
+RESTOCK_AFTER_DEATH_S = 10.0  # Whatever killed a standby may kill the next.
+PREIMPORT_S = 600  # Then a standby dies: its import may be waiting for the rank that still runs.
+IMPORTS_QUIET_S = 1.0  # While imports keep coming, the rank is still starting and needs the cores.
+HUGE_PAGES_S = 0.5  # On a fragmented machine the kernel has to compact memory first.
+
+# Hangs.
+SAMPLE_S = 0.25  # Between a probe's samples of its rank, unless that costs over 0.25% of a core.
+MAX_SAMPLE_GAP_S = 2.0  # However much a sample costs.
+STALL_S = 0.7  # About three samples with nothing moving.
+SURE_AFTER_S = 1.5  # Ranks answer at different moments; a circle counts once it has stood still.
+BETWEEN_COLLECTIONS_S = 0.25  # Each costs every rank tens of milliseconds.
+FAMILIAR_S = 10.0  # A stall at lines that have stalled before is probably a checkpoint.
+HANG_NOTICE_S = 60.0  # Longer than most validation passes and checkpoints.
+INIT_NOTICE_S = 15.0  # Ranks that start together build their group within seconds.
+MIN_NOTICE_S = 3.0  # However short --hang-timeout is.
+BEFORE_TORCH_S = 1.0  # Evidence is taken before torch's own timeout destroys it.
+AFTER_TORCH_S = 0.3  # torch's timeout goes first: a healthy job is never killed sooner.
+DEBUGGER_S = 2.0  # How often to look whether a debugger is still there.
+
+# Inside a rank.
+POLL_S = 0.005  # For what cannot be waited on, and is over in moments.
+SLOW_POLL_S = 0.05  # The same, where a delay holds nothing up.
+FLAG_POLL_S = 0.01  # A wait looks at the abort flag so often, and the probe at the main thread.
+MAX_NAP_S = 0.002  # In `regroup.wait`, which is late by no more than this.
+ABORT_CALL_S = 2.0  # For `regroup.abort` to tell the agent and cut the connections.
+ABORT_GROUP_S = 10.0  # For a backend's own abort, which is then left behind on its thread.
+ABANDONED_CALLS_S = 1.0  # At the exit, which a thread that is still inside torch would crash.
+GROUP_BUILDER_S = 0.5  # For a thread that was building a group to see its store closed.
+SWALLOWED_S = 1.0  # A script that runs on so long after an abort has caught it.
+ABORT_LOST_S = 0.5  # An exception that the main thread has not taken by then is raised again.
+ARRIVALS_S = 0.3  # For the other ranks to reach the collective that has broken this one.
+VERDICT_S = 10.0  # A rank that Gloo is ending stays so long, for its evidence to be taken.
+GLOO_FIND_S = 0.25  # For Gloo's new thread to name itself and begin to poll.
+GLOO_FIND_AGAIN_S = 0.0002  # That is on the path of every restart.
+GLOO_PEERS_S = 0.01  # Before a hang-up, for peers to finish what they were sending.
+GLOO_TOLD_PEERS_S = 0.2  # The same, when the agent has each of them cut its own side.
+DEVICE_ANSWER_S = 0.05  # The driver may block behind a stuck kernel.
+DEVICE_DRAIN_S = 0.15  # Work that is still queued by then waits for a peer.
+RECORDER_S = 2.0  # Reading NCCL's flight recorder can block with the device.
+NCCL_QUIET_S = 0.05  # A thread that is merely slow has moved by then.
+NCCL_IN_CALL_S = 0.5  # One that waits on the attempt's store is freed before this.
+NCCL_CLEANUP_S = 1.0  # For the device's queue, when the script has code of its own to run.
+
+# Snapshots and checkpoints.
+SNAPSHOT_SHARE = 0.018  # Of training time, at the default interval: the promise is under 2%.
+DISK_SHARE = 0.05  # Timed checkpoints keep the disk busy for no more of the time.
+MAX_BETWEEN_SAVES_S = 600.0  # The most that the loss of all nodes costs, if the disk keeps up.
+WRITER_PROGRESS_S = 1.0  # How often a writer says that it is getting on.
+DISK_NOTICE_S = 30.0  # A working file server is seldom silent for so long.
+DISK_S = 600.0  # It may be failing over, which takes minutes.
+SETTLE_S = 1800.0  # For the last checkpoint, however steadily it is written.
+GRANT_S = 3600.0  # For the other ranks' votes, which may follow a long validation.
+SIGN_LOCK_S = 0.2  # Between a node's taking a directory's lock and its writing whose it is.
+
+# Commands.
+LIST_JOB_S = 2.0  # A launcher answers at once, unless it is stopped.
+ASK_JOB_S = 15.0  # For ranks, which takes a collection of diagnostics, or a long report.
+TEE_S = 0.1  # Too short for a reader to notice.
+GROUPLESS_AFTER_S = 10.0  # For --inject, a script that has begun no group by then needs none.
+CAUGHT_S = 5.0  # An injected exception that has failed no rank by then was caught.
+AWAIT_FAULT_S = 10.0  # It comes as soon as the node's other ranks have done the step too.
+DRILL_AFTER_S = 2.0  # A drill strikes once the first, slow steps are over.
+DRILL_HANG_TIMEOUT_S = 10.0  # torch's own would make a drill take half an hour.
+DRILL_TRAIN_ON_S = 1.0  # A restart that fails again mostly does so at once.
+DRILL_UNBROKEN_S = 20.0  # Enough steps to compare the resumed runs with.
+DRILL_ASK_S = 0.5  # Each question costs the ranks a collection of diagnostics.

@@ -1,0 +1,1 @@
+"""From the ranks' evidence to the cause of a failure."""

@@ -1,0 +1,1 @@
+"""Which faults a drill tries, and what their runs show."""

@@ -1,0 +1,1 @@
+"""The job as a whole: who runs which ranks, and what follows a failure."""

@@ -1,0 +1,159 @@
+"""Who may join a job, and which nodes run which ranks."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from regroup.core.spec import ClusterSpec, Place
+from regroup.core.text import counted, name_ranks
+from regroup.core.wire.record import Record
+
+STRIKES = (
+    3  # Incidents running with one node as their culprit, before a spare takes its assignment.
+)
+
+
+class Member(Record, frozen=True):
+    """One launcher. Its name is never used again once it has been dropped."""
+
+    name: str
+    host: str = ""
+    pid: int = 0
+    nproc: int = 1
+    address: str = "127.0.0.1"
+    peer_port: int = 0
+    node_rank: int | None = None
+    hosts_backend: bool = False
+    terms: Mapping[str, str] = {}  # What all nodes must agree on.
+    arguments: str = ""  # A digest of the script's.
+
+    def __str__(self) -> str:
+        return f"{self.host} (launcher {self.pid})"
+
+
+class Assignment(Record, frozen=True):
+    """A node's place in one attempt."""
+
+    member: Member
+    first: int
+
+    @property
+    def name(self) -> str:
+        return self.member.name
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first, self.first + self.member.nproc)
+
+
+Assignments = tuple[Assignment, ...]
+Roster = Mapping[str, Member]  # In the order of arrival.
+
+
+def world_size(assignments: Assignments) -> int:
+    return assignments[-1].ranks.stop if assignments else 0
+
+
+def index_of(assignments: Assignments, name: str) -> int | None:
+    return next(
+        (index for index, assignment in enumerate(assignments) if assignment.name == name), None
+    )
+
+
+def place(assignments: Assignments, index: int, attempt: int, store_port: int) -> Place:
+    first, address = assignments[index].first, assignments[0].member.address
+    return Place(
+        attempt, first, world_size(assignments), index, len(assignments), address, store_port
+    )
+
+
+def objection(new: Member, terms: Mapping[str, str], roster: Roster, begun: bool) -> str:
+    """Why this launcher cannot be of the job, if it cannot."""
+    for name, value in terms.items():
+        if new.terms.get(name) != value:
+            return (
+                f"this node has {name} {new.terms.get(name)} and the job has {name} {value};"
+                " give every node the same, or another job another --rdzv-id"
+            )
+    digests = {member.arguments for member in roster.values()} - {""}
+    if begun and new.arguments and digests and new.arguments not in digests:
+        return (
+            "a job with this id is running the script with other arguments; give another job"
+            " another --rdzv-id, or this node --rdzv-conf any_arguments=1 if it does belong"
+        )
+    return ""
+
+
+def rival(new: Member, roster: Roster) -> Member | None:
+    """The member that has this one's node rank."""
+    if new.node_rank is None:
+        return None
+    return next((member for member in roster.values() if member.node_rank == new.node_rank), None)
+
+
+def arrange(
+    cluster: ClusterSpec, roster: Roster, before: Assignments, shunned: Collection[str], grow: bool
+) -> Assignments | None:
+    """The next attempt's assignments. None if there are too few nodes.
+
+    Survivors keep their assignments. A spare takes an empty one, and failing that the last node does,
+    so that only it has to change its ranks. A `shunned` node is the last spare to be called on.
+    """
+    if len(roster) < cluster.min_nodes:
+        return None
+    if cluster.static or not before:
+        return _assigned(sorted(roster.values(), key=_precedence)[: cluster.max_nodes])
+    names = {assignment.name for assignment in before} - set(shunned)
+    spares = [member for member in roster.values() if member.name not in names]
+    chosen: list[Member | None] = []
+    for assignment in before:
+        if assignment.name in names and assignment.name in roster:
+            chosen.append(assignment.member)
+            continue
+        spares.sort(
+            key=lambda spare: (spare.name in shunned, spare.nproc != assignment.member.nproc)
+        )
+        chosen.append(spares.pop(0) if spares else None)
+    while None in chosen:
+        last = chosen.pop()
+        if last is not None:
+            chosen[chosen.index(None)] = last
+    more = (cluster.max_nodes if grow else cluster.min_nodes) - len(chosen)
+    return _assigned([*filter(None, chosen), *spares[: max(more, 0)]])
+
+
+def repeat_culprit(culprits: Sequence[str]) -> str | None:
+    """`culprits` names the node at fault in each incident, or is empty where none alone was."""
+    last = set(culprits[-STRIKES:])
+    return (last.pop() or None) if len(culprits) >= STRIKES and len(last) == 1 else None
+
+
+def change(before: Assignments, assignments: Assignments) -> str:
+    names = {assignment.name for assignment in before}
+    new = [f"{s.member} takes {name_ranks(s.ranks)}" for s in assignments if s.name not in names]
+    size = f"going on with {counted(len(assignments), 'node')} and {counted(world_size(assignments), 'rank')}"
+    return f"{size}: {_some(new)}" if new else size
+
+
+def missing(cluster: ClusterSpec, roster: Roster, needed: int) -> str:
+    if cluster.static:
+        here = {member.node_rank for member in roster.values()}
+        ranks = [str(rank) for rank in range(cluster.max_nodes) if rank not in here]
+        detail = f"missing: --node-rank {_some(ranks)}"
+    else:
+        detail = f"here: {_some([member.host for member in roster.values()])}"
+    return f"{len(roster)} of {needed} nodes have joined ({detail})"
+
+
+def _some(words: Sequence[str]) -> str:
+    return ", ".join(words[:12]) + (f" and {len(words) - 12:,} more" if len(words) > 12 else "")
+
+
+def _precedence(member: Member) -> tuple[float, bool]:
+    return float("inf") if member.node_rank is None else member.node_rank, not member.hosts_backend
+
+
+def _assigned(members: Sequence[Member]) -> Assignments:
+    assignments, first = [], 0
+    for member in members:
+        assignments.append(Assignment(member, first))
+        first += member.nproc
+    return tuple(assignments)

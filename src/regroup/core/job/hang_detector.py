@@ -1,0 +1,166 @@
+"""The job's policy on waits: when to look, when to say something, and when to act.
+
+A look costs each rank tens of milliseconds. So a stall is looked into at once only if the ranks
+stand at lines where they have not stalled before; a familiar one has to last a while.
+"""
+
+import math
+import signal
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from regroup.core import config
+from regroup.core.diagnosis import hangs
+from regroup.core.diagnosis.evidence import RankEvidence
+from regroup.core.diagnosis.incident import Incident
+from regroup.core.diagnosis.wait_snapshot import Wait
+from regroup.core.diagnosis.waits import Graph, Meeting, wait_snapshot_of
+from regroup.core.wire import protocol as p
+from regroup.core.wire.record import Record
+
+_MAX_FAMILIAR = 256
+
+
+class HangDetector(Record, frozen=True):
+    hang_timeout_s: float | None
+    stalls: Mapping[str, tuple[float, p.Stalled]] = {}  # By node: since when, and its last word.
+    familiar: tuple[int, ...] = ()
+    look_at: float = math.inf
+    act_at: float = math.inf
+    looking: bool = False
+    surveys: Mapping[str, p.Survey] = {}
+    evidence: tuple[RankEvidence, ...] = ()  # Of the last look.
+    looked_at: float = -math.inf
+    excused_at: float = -math.inf  # When a debugger was last seen.
+    noticed_s: float = 0.0  # How long the wait had lasted at the last notice.
+
+    @property
+    def deadline(self) -> float:
+        return math.inf if self.looking or not self.stalls else self.look_at
+
+
+def stalled(watch: HangDetector, node: str, fact: p.Stalled, now: float) -> HangDetector:
+    stalls = {name: stall for name, stall in watch.stalls.items() if name != node}
+    if fact.waited_s is not None:
+        stalls[node] = (now - fact.waited_s, fact)
+    if not stalls:
+        return replace(watch, stalls={}, look_at=math.inf, act_at=math.inf, noticed_s=0.0)
+    since = min(since for since, _ in stalls.values())
+    limit_s = min(stall.timeout_s for _, stall in stalls.values()) - config.BEFORE_TORCH_S
+    act_at = since + (watch.hang_timeout_s or math.inf)
+    look_at = min(now + config.FAMILIAR_S, max(min(act_at, since + limit_s), watch.looked_at + 1))
+    watch = replace(watch, stalls=stalls, act_at=act_at)
+    if _place(watch) not in watch.familiar:
+        look_at = now
+    return replace(watch, look_at=min(watch.look_at, look_at))
+
+
+def look(watch: HangDetector, attempt: int, now: float) -> tuple[HangDetector, p.Look]:
+    familiar = (*(x for x in watch.familiar if x != _place(watch)), _place(watch))
+    watch = replace(
+        watch, looking=True, surveys={}, look_at=math.inf, familiar=familiar[-_MAX_FAMILIAR:]
+    )
+    return watch, p.Look(attempt, last=now >= watch.act_at)
+
+
+def weigh(
+    watch: HangDetector, ranks: Sequence[RankEvidence], now: float
+) -> tuple[HangDetector, Incident | p.Notice | None]:
+    """Take a look's evidence. An incident ends the attempt."""
+    watch = replace(watch, looking=False, evidence=tuple(ranks), looked_at=now)
+    if any(map(_is_debugged, ranks)):
+        return replace(
+            watch, excused_at=now, look_at=now + config.DEBUGGER_S, act_at=math.inf
+        ), None
+    graph = Graph(ranks)
+    if hopeless := hangs.find_hopeless(graph):
+        return watch, hopeless
+    # A collective that is only under way, while its rank works on, keeps no one waiting.
+    meetings = [m for m in graph.meetings if m.wait.blocked or m.wait.kind != "collective"]
+    if not meetings:
+        again_s = min(config.FAMILIAR_S, max(watch.hang_timeout_s or math.inf, 1.0))
+        return replace(watch, look_at=min(watch.look_at, now + again_s)), None
+
+    def waited_s(meeting: Meeting) -> float:
+        return min(meeting.wait.waited_s, now - watch.excused_at)
+
+    def left_s(meeting: Meeting) -> float:
+        return _limit_s(watch, meeting.wait) - waited_s(meeting)
+
+    pressing = min(meetings, key=left_s)
+    if left_s(pressing) <= 0:
+        return watch, hangs.explain(graph, pressing)
+    longest, notice = max(meetings, key=waited_s), None
+    if waited_s(longest) >= _notice_s(watch, longest.wait):
+        watch = replace(watch, noticed_s=waited_s(longest))
+        limit_s = min(watch.hang_timeout_s or math.inf, longest.wait.timeout_s)
+        notice = p.Notice(hangs.explain(graph, longest), limit_s - waited_s(longest))
+    coming_s = [left_s(pressing), _notice_s(watch, longest.wait) - waited_s(longest)]
+    coming_s += [m.wait.timeout_s - config.BEFORE_TORCH_S - m.wait.waited_s for m in graph.meetings]
+    coming_s += [config.SURE_AFTER_S - _youngest_s(graph, m) for m in graph.hopeless()]
+    look_at = now + max(
+        min((s for s in coming_s if s > 0), default=math.inf), config.BETWEEN_COLLECTIONS_S
+    )
+    return replace(
+        watch, look_at=min(watch.look_at, look_at), act_at=now + left_s(pressing)
+    ), notice
+
+
+def timed_out(
+    watch: HangDetector, ranks: Sequence[RankEvidence], cause: Incident
+) -> Incident | None:
+    """If this failure is only a timeout on a wait that we had seen: why the wait lasted."""
+    waiters = {rank.rank: rank for rank in watch.evidence if wait_snapshot_of(rank).waits}
+    expired = [
+        rank for rank in ranks if rank.rank in waiters and _expired(rank, waiters[rank.rank])
+    ]
+    if not expired or cause.rank not in (None, *(rank.rank for rank in expired)):
+        return None
+    # The waiters have moved on since, but only now may a stopped rank be woken for its stack.
+    fresh = {rank.rank: rank for rank in ranks if rank.examined and rank.examined.stack}
+    graph = Graph([fresh.get(rank.rank, rank) for rank in watch.evidence])
+    theirs = (m for m in graph.meetings if expired[0].rank in m.waiters)
+    meeting = next(theirs, None)
+    return hangs.explain(graph, meeting) if meeting else None
+
+
+def _expired(rank: RankEvidence, before: RankEvidence) -> bool:
+    """Whether it has failed by a timeout, in the very wait in which it was seen before."""
+    if rank.death is not None and rank.death.status == -signal.SIGABRT:  # NCCL's watchdog.
+        return any(
+            w.waited_s >= w.timeout_s - 3 * config.BEFORE_TORCH_S
+            for w in wait_snapshot_of(before).waits
+        )
+    raised = rank.diagnostics.raised
+    if raised is None or rank.diagnostics.collectives != before.diagnostics.collectives:
+        return False
+    return raised.nature == "timed-out" or raised.summary.startswith("WaitTimeout:")
+
+
+def _place(watch: HangDetector) -> int:
+    return hash(frozenset(stall.place for _, stall in watch.stalls.values()))
+
+
+def _is_debugged(rank: RankEvidence) -> bool:
+    traced = rank.examined is not None and rank.examined.state == "tracing-stop"
+    return traced or wait_snapshot_of(rank).debugging
+
+
+def _limit_s(watch: HangDetector, wait: Wait) -> float:
+    own_s = math.inf if wait.self_ending else wait.timeout_s + config.AFTER_TORCH_S
+    return min(watch.hang_timeout_s or math.inf, own_s)
+
+
+def _notice_s(watch: HangDetector, wait: Wait) -> float:
+    first_s = config.INIT_NOTICE_S if wait.kind == "init" else config.HANG_NOTICE_S
+    half_s = max((watch.hang_timeout_s or math.inf) / 2, config.MIN_NOTICE_S)
+    return max(min(first_s, half_s), 2.5 * watch.noticed_s)
+
+
+def _youngest_s(graph: Graph, meeting: Meeting) -> float:
+    return min(
+        wait.waited_s
+        for rank in meeting.waiters
+        for wait in wait_snapshot_of(graph.ranks[rank]).waits
+    )

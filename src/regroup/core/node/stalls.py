@@ -1,0 +1,37 @@
+"""What a node tells the job of its ranks' waits, when nobody has asked."""
+
+from msgspec.structs import replace
+
+from regroup.core.node import state as n
+from regroup.core.node.state import Node, Step
+from regroup.core.wire import protocol as p
+
+
+def report_stalls(node: Node, now: float) -> Step:
+    """Whenever the set of stalled ranks has changed, or a rank has left while others stall."""
+    if not node.healthy:
+        return node, []
+    stalled = [(rank.stall_since, rank.stall) for rank in node.ranks if rank.alive and rank.stall]
+    gone = sum(not rank.alive or rank.evidence.diagnostics.returned for rank in node.ranks)
+    summary = hash((tuple(since for since, _ in stalled), gone)) if stalled else 0
+    if summary == node.stalls_told:
+        return node, []
+    fact = p.Stalled(node.attempt)
+    if stalled:
+        everyone = len(stalled) + gone == len(node.ranks)
+        fact = p.Stalled(
+            node.attempt,
+            waited_s=now - min(since for since, _ in stalled),
+            timeout_s=min(stall.timeout_s for _, stall in stalled),
+            place=hash((frozenset(stall.place for _, stall in stalled), gone, everyone)),
+        )
+    return replace(node, stalls_told=summary), [n.TellJob(fact)]
+
+
+def report_pace(node: Node, now: float) -> Step:
+    """Once every rank has reported its own."""
+    paces = {rank.evidence.rank: rank.pace for rank in node.ranks if rank.pace}
+    if not node.healthy or len(paces) < len(node.ranks):
+        return node, []
+    node = node.having(replace(rank, pace=None) for rank in node.ranks)
+    return node, [n.TellJob(p.Paces(node.attempt, paces))]

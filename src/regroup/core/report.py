@@ -1,0 +1,84 @@
+"""The report: what every node makes of the job's decisions."""
+
+import msgspec
+from msgspec.structs import replace
+
+from regroup.core.diagnosis.incident import Incident, Straggler
+from regroup.core.drill.faults import FaultKind
+from regroup.core.job.assigning import world_size
+from regroup.core.wire import protocol as p
+
+FORMAT = 1
+
+
+class Span(msgspec.Struct, frozen=True):
+    """One attempt. Moments in a report are the leader's, in seconds since 1970."""
+
+    attempt: int
+    started_at: float
+    ended_at: float | None
+    world_size: int
+    nodes: int
+
+
+class Injection(msgspec.Struct, frozen=True):
+    """A fault of `--inject` that fell due."""
+
+    attempt: int
+    kind: FaultKind
+    rank: int
+    delivered: bool  # False if the rank was not running Python.
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    run_id: str
+    outcome: p.Outcome = "running"
+    attempts: int = 0
+    incidents: tuple[Incident, ...] = ()
+    stragglers: tuple[Straggler, ...] = ()
+    status: int | None = None
+    timeline: tuple[Span, ...] = ()
+    ignored_records: int = 0  # That reached this node, and were not the job's.
+    injections: tuple[Injection, ...] = ()  # Into this node's ranks.
+
+
+def record(report: Report, decision: p.Decision, at: float) -> Report:
+    at = round(at, 4)
+    match decision:
+        case p.Lead():
+            return replace(report, run_id=decision.run_id)
+        case p.StartAttempt(attempt=attempt, assignments=assignments):
+            span = Span(attempt, at, None, world_size(assignments), len(assignments))
+            report = replace(report, attempts=attempt + 1, timeline=(*report.timeline, span))
+            return _revise(report, attempt - 1, recovery=decision.mode)
+        case p.EndAttempt() | p.AttemptOver():
+            report = _ended(report, at) if isinstance(decision, p.AttemptOver) else report
+            kept = report.incidents
+            if kept and kept[-1].attempt == decision.attempt:
+                kept, at = kept[:-1], kept[-1].at or at
+            new = (replace(decision.verdict.incident, at=at),) if decision.verdict else ()
+            return replace(report, incidents=(*kept, *new))
+        case p.Recovered(mode=mode):
+            downtime_s = round(decision.downtime_s, 4)
+            at = round(at - downtime_s, 4)
+            return _revise(report, decision.attempt, recovery=mode, downtime_s=downtime_s, at=at)
+        case p.Straggling():
+            return replace(report, stragglers=(*report.stragglers, decision.straggler))
+        case p.Finish():
+            return replace(_ended(report, at), outcome=decision.outcome, status=decision.status)
+    return report
+
+
+def _ended(report: Report, at: float) -> Report:
+    if not report.timeline or report.timeline[-1].ended_at is not None:
+        return report
+    last = replace(report.timeline[-1], ended_at=at)
+    return replace(report, timeline=(*report.timeline[:-1], last))
+
+
+def _revise(report: Report, attempt: int, **changes: object) -> Report:
+    if not report.incidents or report.incidents[-1].attempt != attempt:
+        return report
+    revised = replace(report.incidents[-1], **changes)
+    return replace(report, incidents=(*report.incidents[:-1], revised))

@@ -1,0 +1,61 @@
+"""This user's running jobs: to find, and to ask."""
+
+import sys
+from typing import BinaryIO
+
+from regroup.core import config
+from regroup.core.spec import Refusal
+from regroup.core.status import JobStatus, Query
+from regroup.process import channel
+
+LISTED = "`regroup status` lists their pids"
+
+
+def every() -> dict[str, JobStatus]:
+    """By address."""
+    jobs = {}
+    for pid, address in channel.jobs_of_this_user().items():
+        if job := ask(address, Query()):
+            jobs[address] = job
+        else:
+            print(f"regroup: {_silent(pid)}", file=sys.stderr)
+    return jobs
+
+
+def named(name: str) -> dict[str, JobStatus]:
+    """The job with this pid, run id or beginning of a run id, if there is one."""
+    addresses = {str(pid): address for pid, address in channel.jobs_of_this_user().items()}
+    if name in addresses:
+        if job := ask(addresses[name], Query()):
+            return {addresses[name]: job}
+        raise Refusal(_silent(name), 1)
+    jobs = {address: job for address in addresses.values() if (job := ask(address, Query()))}
+    exact = {address: job for address, job in jobs.items() if job.run_id == name}
+    chosen = exact or {address: job for address, job in jobs.items() if job.run_id.startswith(name)}
+    if len(chosen) > 1:
+        raise Refusal(f"several of your jobs match {name!r}; {LISTED}", 1)
+    return chosen
+
+
+def ask(address: str, query: Query, timeout_s: float = config.LIST_JOB_S) -> JobStatus | None:
+    taken = _exchange(address, query, timeout_s)
+    return taken[0] if taken else None
+
+
+def open_report(address: str) -> BinaryIO | None:
+    taken = _exchange(address, Query(report=True), config.ASK_JOB_S)
+    return open(taken[1][0], "rb") if taken and taken[1] else None
+
+
+def _exchange(address: str, query: Query, timeout_s: float) -> tuple[JobStatus, list[int]] | None:
+    try:
+        with channel.connect(address, timeout_s) as sock:
+            agent = channel.Channel(sock, JobStatus)
+            agent.send(query)
+            return agent.take()
+    except OSError:
+        return None
+
+
+def _silent(pid: object) -> str:
+    return f"the job of pid {pid} does not answer; is it suspended?"

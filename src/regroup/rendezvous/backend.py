@@ -1,0 +1,58 @@
+"""The small interface through which nodes meet. Keys are relative to the job's id.
+
+An Backend is one connection, for one thread.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Protocol
+
+# These two are the same in every version, so that one never takes another's job for deserted.
+JOB_KEY = "charter"
+LEASES = "claim/"
+
+
+class Unavailable(Exception):
+    """The call may or may not have taken effect, and can be made again."""
+
+
+class Gone(Exception):
+    """What the backend held is lost to us for good."""
+
+
+class Refused(Exception):
+    """Another try would fare no better."""
+
+
+class Backend(Protocol):
+    local_address: str  # Of this end of the connection.
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def compare_and_set(self, key: str, expected: bytes | None, value: bytes) -> bytes | None:
+        """Store `value` if the key holds `expected`; None is no value. Returns what it holds."""
+
+    def clear(self, prefix: str) -> None:
+        """Remove that key, and those that begin with it if the backend outlives the job."""
+
+    def follow(self, log: str, start: int) -> Iterator[bytes]:
+        """The values of `entry_key(log, n)` from `start` on, waiting for each."""
+
+    def post(self, box: str, value: bytes) -> None: ...
+
+    def collect(self, box: str) -> Iterator[bytes]:
+        """Take what was posted, in order, waiting for each. A value may come twice."""
+
+    def renew(self, node: str) -> None:
+        """Claim that the node is alive, for the node timeout from now."""
+
+    def retire(self, node: str) -> None: ...
+
+    def alive(self, nodes: Collection[str]) -> set[str]:
+        """A lease may seem to last longer than the node timeout, but never less."""
+
+    def is_deserted(self) -> bool:
+        """Whether the backend holds only what a job that is no more has left."""
+
+
+def entry_key(log: str, number: int) -> str:
+    return f"{log}/{number:012}"

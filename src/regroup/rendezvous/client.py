@@ -1,0 +1,246 @@
+"""The client: a node's client of the backend, in a process of its own, where calls may block.
+
+Claims, writes, the log and the leader's box each have a thread and a connection, so that none
+waits behind another. The client decides nothing: `core.membership` does, in the agent.
+"""
+
+import functools
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from regroup.core import config
+from regroup.core.diagnosis.evidence import shifted
+from regroup.core.spec import ClusterSpec
+from regroup.core.text import error_line, one_line
+from regroup.core.wire import protocol as p
+from regroup.core.wire import rendezvous as k
+from regroup.core.wire.signing import job_key
+from regroup.process import linux
+from regroup.process.channel import Channel
+from regroup.rendezvous import records, tcpstore
+from regroup.rendezvous.backend import (
+    JOB_KEY,
+    Backend,
+    Gone,
+    Refused,
+    Unavailable,
+    entry_key,
+)
+from regroup.torch_compat import server
+
+T = TypeVar("T")
+
+
+def serve(agent: Channel, listener: int | None) -> None:
+    """Until the agent closes our channel."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch logs a C++ stack for each lost connection.
+    linux.allow_all_descriptors()
+    store = None if listener is None else server.host(listener)
+    sending = threading.Lock()
+
+    def send(message: k.FromClient) -> None:
+        with sending:
+            agent.send(message)
+
+    client = Client(send, hosts=store is not None)
+    while taken := agent.take():
+        client.take(taken[0])
+    os._exit(0)
+
+
+def connect(cluster: ClusterSpec) -> Backend:
+    if cluster.backend == "tcpstore":
+        return tcpstore.TCPStoreBackend(cluster)
+    from regroup.rendezvous.etcd import EtcdBackend  # It needs the extra.
+
+    return EtcdBackend(cluster)
+
+
+class Client:
+    def __init__(
+        self,
+        send: Callable[[k.FromClient], None],
+        hosts: bool = False,
+        connect: Callable[[ClusterSpec], Backend] = connect,
+    ) -> None:
+        self._send = send
+        self._hosts = hosts
+        self._connect = connect
+        self._leases: queue.SimpleQueue[k.Renew | k.Check | k.Retire] = queue.SimpleQueue()
+        self._writes: queue.SimpleQueue[k.Post | k.Publish] = queue.SimpleQueue()
+        self._cluster = ClusterSpec()
+        self._job_record, self._nonce, self._key = b"", "", b""
+        self._renewed_at = 0.0
+        self._term = self._next = 0  # In which we lead, and the entry to write next.
+
+    def take(self, order: k.ToClient) -> None:
+        if isinstance(order, k.Join):
+            self._cluster = order.cluster
+            self._start(lambda backend: self._join(backend, order))
+        elif isinstance(order, k.Post | k.Publish):
+            self._writes.put(order)
+        else:
+            self._leases.put(order)
+
+    def _start(self, work: Callable[[Backend], None]) -> None:
+        def run() -> None:
+            try:
+                work(self._insist(lambda: self._connect(self._cluster)))
+            except Gone as error:
+                self._send(k.Severed(str(error)))
+            except Refused as error:
+                self._send(k.Severed(str(error), refusal=True))
+            except Exception as error:
+                words = error_line(error)
+                self._send(k.Severed(f"cannot use {self._cluster.where}: {words}", refusal=True))
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _insist(self, call: Callable[[], T]) -> T:
+        complain_at = time.monotonic() + min(
+            config.BACKEND_QUIET_S, self._cluster.join_timeout_s / 4
+        )
+        while True:
+            try:
+                return call()
+            except Unavailable as error:
+                if time.monotonic() >= complain_at:
+                    complain_at = time.monotonic() + config.BACKEND_QUIET_S
+                    self._send(k.Unreachable(one_line(str(error))))
+                time.sleep(config.BACKEND_AGAIN_S)
+
+    def _join(self, backend: Backend, join: k.Join) -> None:
+        ours = records.new_job_record(self._cluster)
+        raw = self._insist(lambda: self._find(backend, join, ours))
+        job_record = records.read_job_record(raw)
+        if join.resume and (job_record is None or job_record.nonce != join.resume):
+            raise _over()
+        if (objection := records.objection(self._cluster, job_record)) or not (raw and job_record):
+            raise Refused(objection)
+        self._job_record, self._nonce, self._renewed_at = raw, job_record.nonce, time.monotonic()
+        self._key = job_key(self._cluster.secret, self._cluster.job_id, self._nonce)
+        self._start(self._write)
+        # Only once this works is there a point in claiming to be alive.
+        self._start(lambda other: self._follow(other, join.start, raw == ours))
+        while True:
+            order = self._leases.get()
+            self._send(self._insist(functools.partial(self._lease, backend, order)))
+
+    def _find(self, backend: Backend, join: k.Join, ours: bytes) -> bytes | None:
+        """The job record of the job that has our id. Ours, if there is no such job."""
+        wait_s = config.HOST_FIRST_S * (self._cluster.backend == "tcpstore" and not self._hosts)
+        deadline = time.monotonic() + wait_s
+        while (raw := backend.get(JOB_KEY)) is None and time.monotonic() < deadline:
+            time.sleep(config.BACKEND_AGAIN_S / 10)
+        old = records.read_job_record(raw)
+        forsaken = old is not None and old.nonce == join.forsaken
+        if join.resume or not (raw is None or forsaken or backend.is_deserted()):
+            return raw
+        backend.renew(join.node)
+        raw = backend.compare_and_set(JOB_KEY, raw, ours)
+        if raw == ours and old:
+            backend.clear(f"{old.nonce}/")
+        return raw if raw is not None else self._find(backend, join, ours)
+
+    def _confirm(self, backend: Backend) -> None:
+        """After a long silence of ours, the job may have ended and taken its log away."""
+        silent = time.monotonic() > self._renewed_at + self._cluster.node_timeout_s / 2
+        if silent and backend.get(JOB_KEY) != self._job_record:
+            raise _over()
+
+    def _lease(self, backend: Backend, order: k.Renew | k.Check | k.Retire) -> k.FromClient:
+        at = time.monotonic()
+        self._confirm(backend)
+        if isinstance(order, k.Check):
+            alive = backend.alive(order.nodes) if order.nodes else set()
+            return k.Checked(tuple(node for node in order.nodes if node not in alive), at)
+        if isinstance(order, k.Renew):
+            backend.renew(order.node)
+            self._renewed_at = at
+            return k.Renewed(order.node, at)
+        if order.clear and backend.get(JOB_KEY) == self._job_record:
+            backend.clear(JOB_KEY)
+            backend.clear(f"{self._nonce}/")
+        backend.retire(order.node)
+        return k.Retired()
+
+    def _follow(self, backend: Backend, number: int, founded: bool) -> None:
+        self._send(k.Connected(self._nonce, founded, backend.local_address))
+        log = f"{self._nonce}/log"
+
+        def read() -> None:
+            nonlocal number
+            for raw in backend.follow(log, number):
+                page = records.unpack(self._key, entry_key(log, number), raw, records.Page)
+                self._send(k.Entry(number, page.decisions, page.date) if page else k.Ignored())
+                number += 1
+
+        self._insist(read)
+
+    def _collect(self, backend: Backend, term: int) -> None:
+        box, heard = f"{self._nonce}/facts/{term}", dict[str, int]()
+
+        def read() -> None:
+            for raw in backend.collect(box):
+                told = records.unpack(self._key, box, raw, records.Told)
+                if told is None:
+                    self._send(k.Ignored())
+                elif told.number > heard.get(told.node, -1):
+                    heard[told.node] = told.number
+                    self._send(k.Heard(term, told.node, _on_our_clock(told)))
+                if self._term != term:
+                    return
+
+        self._insist(read)
+
+    def _write(self, backend: Backend) -> None:
+        while True:
+            order = self._writes.get()
+            if isinstance(order, k.Post):
+                self._post(backend, order)
+            elif order.after is not None:
+                self._next = order.after
+                if self._publish(backend, order):
+                    self._start(functools.partial(self._collect, term=order.term))
+            elif order.term == self._term:
+                self._publish(backend, order)
+
+    def _post(self, backend: Backend, post: k.Post) -> None:
+        box = f"{self._nonce}/facts/{post.term}"
+
+        def put() -> None:
+            told = records.Told(post.node, post.number, time.monotonic(), post.fact)
+            backend.post(box, records.pack(self._key, box, told))
+
+        self._insist(put)
+
+    def _publish(self, backend: Backend, publish: k.Publish) -> bool:
+        """False if another leader has taken the entry. What a stranger has taken is passed over."""
+        self._insist(lambda: self._confirm(backend))
+        while True:
+            key = entry_key(f"{self._nonce}/log", self._next)
+            ours = records.pack(self._key, key, records.Page(publish.decisions, time.time()))
+            held = self._insist(functools.partial(backend.compare_and_set, key, None, ours))
+            self._next += 1
+            page = records.unpack(self._key, key, held or b"", records.Page)
+            if page is not None:
+                self._term = publish.term if held == ours else 0
+                return held == ours
+
+
+def _over() -> Exception:
+    return Refused("the job ended, or another took its id, while this node was silent")
+
+
+def _on_our_clock(told: records.Told) -> p.Fact:
+    """Right to within the time that the fact was under way, whatever the two clocks say."""
+    if not isinstance(told.fact, p.Account | p.Cleared):
+        return told.fact
+    by_s = time.monotonic() - told.at
+    return replace(told.fact, ranks=tuple(shifted(rank, by_s) for rank in told.fact.ranks))

@@ -1,0 +1,105 @@
+"""`regroup report`, as text."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from regroup.core import figures
+from regroup.core.diagnosis.incident import Incident
+from regroup.core.report import Report
+from regroup.core.text import clip, counted, one_line, plain
+from regroup.report import words
+from regroup.report.status import table
+from regroup.report.verdict import incident_lines, straggler_line
+
+_MAX_ROWS = 20
+_MAX_GROUPS = 8
+_MAX_LINES = 400
+_MAX_WIDTH = 1100
+_SUMMARY = 100
+
+
+def report_text(report: Report, now: float | None = None) -> str:
+    incidents = report.incidents
+    parts = [_lines(_overview(report, now))]
+    if incidents:
+        parts.append(_latest(incidents))
+    if len(incidents) > _MAX_ROWS:
+        parts.append(_causes(incidents))
+    if len(incidents) > 1:
+        tallies = [("By rank", words.rank_of), ("By host", words.host_of)]
+        parts.append(_lines(f"{title}: {_tally(incidents, key)}" for title, key in tallies))
+    if stragglers := report.stragglers[-_MAX_GROUPS:]:
+        parts.append(_lines(f"Attempt {s.attempt}: {straggler_line(s)}" for s in stragglers))
+    if incidents:
+        others = " (--attempt N shows another)" * (len(incidents) > 1)
+        parts.append(f"The last incident{others}:\n{incident_text(incidents[-1])}")
+    return "\n\n".join(parts)
+
+
+def incident_text(incident: Incident) -> str:
+    return _lines(incident_lines(incident)[:_MAX_LINES])
+
+
+def _lines(lines: Iterable[str]) -> str:
+    return "\n".join(plain(clip(line, _MAX_WIDTH)).replace("\n", "\\n") for line in lines if line)
+
+
+def _overview(report: Report, now: float | None) -> list[str]:
+    times = figures.times(report, now)
+    counts = f"{counted(report.attempts, 'attempt')}, {counted(len(report.incidents), 'incident')}"
+    lines = [
+        f"Job {one_line(report.run_id)}: {words.outcome(report)}; {counts}.",
+        words.setting(report),
+    ]
+    if report.incidents or (times and times.down):
+        each = words.recoveries(report.incidents)
+        lines.append(f"Downtime: {words.downtime(report, times)}{each and f' ({each})'}.")
+    if times is None:
+        lines.append(words.NO_TIMELINE * bool(report.attempts))
+    elif times.useful is not None:
+        lines.append(
+            f"Useful: {words.percent(times.useful)} of {words.duration(times.total_s)}, which is"
+            " all but the downtime."
+        )
+        lines.append(words.COUNTED * bool(report.incidents))
+    if report.outcome == "running" and now is None:
+        lines.append(words.NOT_LIVE)
+    if report.ignored_records:
+        lines.append(f"Ignored: {counted(report.ignored_records, 'record')} from outside the job.")
+    return lines
+
+
+def _latest(incidents: Sequence[Incident]) -> str:
+    head = ("ATTEMPT", "AT (UTC)", "KIND", "RANK", "HOST", "RECOVERY", "DOWNTIME", "SUMMARY")
+    rows = [
+        (
+            *(each.attempt, words.moment(each.at), each.kind),
+            *("-" if each.rank is None else each.rank, _short(each.host or "-")),
+            *(each.recovery, words.duration(each.downtime_s), _short(each.summary)),
+        )
+        for each in incidents[-_MAX_ROWS:]
+    ]
+    cut = f"The last {len(rows)} of {len(incidents):,}; --html lists the others.\n"
+    return cut * (len(incidents) > len(rows)) + table([head, *rows])
+
+
+def _causes(incidents: Sequence[Incident]) -> str:
+    groups = figures.grouped(incidents, figures.cause_of)
+    rows = [
+        (f"{len(g):,}", g[-1].kind, words.duration(figures.downtime_s(g)), _short(g[-1].summary))
+        for _, g in groups[:_MAX_GROUPS]
+    ]
+    rest = len(groups) - len(rows)
+    more = f"\nand {counted(rest, 'rarer cause')}" * bool(rest)
+    return table([("TIMES", "KIND", "DOWNTIME", "CAUSE"), *rows]) + more
+
+
+def _tally(incidents: Sequence[Incident], key: Callable[[Incident], str]) -> str:
+    groups = figures.grouped(incidents, key)
+    shown = [f"{_short(name)} ({len(group):,})" for name, group in groups[:_MAX_GROUPS]]
+    rest = len(groups) - len(shown)
+    return ", ".join(shown) + f" and {rest:,} more" * bool(rest)
+
+
+def _short(text: str) -> str:
+    text = one_line(text)
+    return text if len(text) <= _SUMMARY else f"{text[: _SUMMARY - 3]}..."

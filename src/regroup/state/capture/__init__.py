@@ -1,0 +1,1 @@
+"""Tensors and values to snapshot memory, and back."""

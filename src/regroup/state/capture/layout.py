@@ -1,0 +1,182 @@
+"""Where each tensor goes in a rank's share of a snapshot."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from regroup.core.errors import StateError
+from regroup.core.snapshot.manifest import Piece, Sharing, TensorInfo, share_out
+from regroup.process import memory
+from regroup.state.capture import leaves, tree
+from regroup.torch_compat import replicas
+
+Found = Sequence[tuple[torch.Tensor, tree.Path]]
+
+_ALIGN = 64
+
+
+class Replica(NamedTuple):
+    """A tensor of which only one copy is kept, so that the ranks have to show it equal."""
+
+    number: int
+    key: str
+    among: str  # Which ranks have the same. Empty for all.
+
+
+class _Cut(NamedTuple):
+    """What a rank keeps of one tensor."""
+
+    number: int
+    data: torch.Tensor
+    offsets: tuple[int, ...]
+    rows: slice | None = None
+    copy: bool = False  # Another node has the same, and takes it to disk.
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return replicas.local_of(tensor) if replicas.is_sharded(tensor) else tensor
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """0 for one with no memory of its own."""
+    plain = local(tensor)
+    opaque = type(plain).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return 0 if opaque or not plain.numel() else plain.untyped_storage().data_ptr()
+
+
+def form_of(found: Found) -> list[object]:
+    """All that a Layout depends on, and no address."""
+    storages: dict[int, int] = {}
+    objects: dict[int, int] = {}
+    return [
+        (
+            (path, t.shape, t.dtype, t.device, t.requires_grad, t.stride(), type(t)),
+            objects.setdefault(id(t), number),
+            storages.setdefault(storage_of(t) or -1 - number, number),
+            local(t).storage_offset(),
+        )
+        for number, (t, path) in enumerate(found)
+    ]
+
+
+def has_gaps_or_overlaps(tensor: torch.Tensor) -> bool:
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != span:
+            return True
+        span *= size
+    return False
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    return any(
+        not step and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)
+    )
+
+
+class Layout:
+    """`candidates` should be equal on all ranks, but for the keys in `unequal`."""
+
+    def __init__(
+        self, found: Found, candidates: set[int], unequal: Collection[str] | None, sharing: Sharing
+    ) -> None:
+        """With `unequal` of None, this rank keeps all that it has."""
+        self.infos: list[TensorInfo] = []
+        self.pieces: list[tuple[Piece, bool]] = []  # Each with whether it is a copy.
+        self.sources: list[tuple[int, slice | None]] = []  # Each one's number and rows.
+        self.replicas: list[Replica] = []
+        self.size = memory.HEAD
+        own, shards, replicated = [], [], []
+        for number, info in enumerate(_describe(found)):
+            tensor = found[number][0]
+            shard = replicas.shard_of(tensor) if replicas.is_sharded(tensor) else None
+            data = shard.local if shard else tensor
+            shared = id(tensor) in candidates if shard is None else shard.offsets is not None
+            shared = shared and unequal is not None and info.key not in unequal
+            if info.same_as:
+                twin = next(other for other in self.infos if other.key == info.same_as)
+                self.infos.append(replace(info, shared=twin.shared, shape=twin.shape))
+                continue
+            shape = tuple((tensor if shared else data).shape)
+            self.infos.append(replace(info, shared=shared, shape=shape))
+            if not shared:
+                own.append(_Cut(number, data, (0,) * data.dim()))
+                continue
+            if shard is None:
+                replicated.append(number)
+            elif shard.first or sharing.nodes > 1:  # Each node restores from its own memory.
+                shards.append(_Cut(number, data, shard.offsets or (), copy=not shard.first))
+            if (among := replicas.replica_set(tensor) if shard else "") is not None:
+                self.replicas.append(Replica(number, info.key, among))
+        self._add(own)
+        self.own_end = self.size
+        self.has_shards = bool(shards)
+        self._add(shards)
+        replicated.sort(key=lambda number: self.infos[number].key)
+        self._add(_rows([(number, found[number][0]) for number in replicated], sharing))
+
+    def _add(self, cuts: Iterable[_Cut]) -> None:
+        for cut in cuts:
+            if cut.data.numel():
+                key, shape = self.infos[cut.number].key, tuple(cut.data.shape)
+                piece = Piece(key, cut.offsets, shape, self.size, cut.data.nbytes)
+                self.pieces.append((piece, cut.copy))
+                self.sources.append((cut.number, cut.rows))
+                self.size += -(-cut.data.nbytes // _ALIGN) * _ALIGN
+
+
+def keys_of(found: Found) -> Iterator[str]:
+    uses: Counter[str] = Counter()
+    for _, path in found:
+        key = tree.key_of(path)
+        while uses[key]:  # As for "a.b" beside "b" in "a".
+            uses[key] += 1
+            key = f"{key}#{uses[key]}"
+        uses[key] = 1
+        yield key
+
+
+def _describe(found: Found) -> Iterator[TensorInfo]:
+    """With how each shares its memory."""
+    storages = [storage_of(tensor) for tensor, _ in found]
+    uses = Counter(storages)
+    first_on: dict[int, str] = {}
+    first_of: dict[object, tuple[str, torch.Tensor]] = {}
+    for key, (tensor, _), storage in zip(keys_of(found), found, storages, strict=True):
+        if tensor.is_meta:
+            raise StateError(f"{key} cannot be kept: it is a meta tensor, and has no values")
+        data, sharded = local(tensor), replicas.is_sharded(tensor)
+        place = (storage, data.storage_offset(), data.shape, data.stride(), data.dtype, sharded)
+        twin, other = first_of.setdefault(place if storage else id(tensor), (key, tensor))
+        sharing = bool(storage) and uses[storage] > 1
+        odd = not data.is_contiguous() and not has_gaps_or_overlaps(data)
+        strided = (sharing or odd) and not is_expanded(data)
+        yield TensorInfo(
+            key,
+            leaves.name_of(tensor.dtype),
+            (),
+            False,
+            same_as="" if twin == key else twin,
+            gpu=data.device.index if data.is_cuda else None,
+            detached=other is not tensor,
+            storage=first_on.setdefault(storage, key) if sharing else "",
+            offset=int(data.storage_offset()) if sharing else 0,
+            stride=data.stride() if strided else None,
+            parameter=isinstance(tensor, torch.nn.Parameter),
+            requires_grad=tensor.requires_grad and tensor.is_leaf,
+            placements=replicas.placements_of(tensor) if sharded else "",
+        )
+
+
+def _rows(replicated: Sequence[tuple[int, torch.Tensor]], sharing: Sharing) -> Iterator[_Cut]:
+    sizes = [(tuple(tensor.shape), tensor.nbytes) for _, tensor in replicated]
+    shares = share_out(sizes, sharing.index, sharing.of)
+    for (number, tensor), rows in zip(replicated, shares, strict=True):
+        if rows:
+            cut = slice(rows.start, rows.stop) if tensor.dim() and len(rows) < len(tensor) else None
+            offsets = (rows.start, *[0] * (tensor.dim() - 1))[: tensor.dim()]
+            data = tensor if cut is None else tensor[cut]
+            yield _Cut(number, data, offsets, rows=cut, copy=sharing.node_rank > 0)

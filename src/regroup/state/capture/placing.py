@@ -1,0 +1,201 @@
+"""Giving each saved tensor memory, shared as it was, and filling that from the snapshot."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from regroup.core.errors import StateError
+from regroup.core.snapshot.manifest import (
+    Manifest,
+    Piece,
+    Shape,
+    TensorInfo,
+    overlap,
+    pieces_by_tensor,
+)
+from regroup.process.memory import Reader
+from regroup.state.capture import gpus, leaves, leftovers
+from regroup.state.capture.layout import is_expanded, local, storage_of
+from regroup.torch_compat import replicas
+
+
+class Snapshot(NamedTuple):
+    world_size: int
+    manifests: Mapping[int, Manifest]  # By rank: all from disk, and from memory those needed.
+    read: Callable[[int, Piece, torch.dtype], torch.Tensor]  # A piece of that rank's.
+    in_memory: bool = False
+    readers: Mapping[int, Reader] = {}
+
+    @property
+    def step(self) -> int:
+        return next(iter(self.manifests.values())).step
+
+
+class Placing:
+    def __init__(self, snapshot: Snapshot, home: int, same_ranks: bool, gpu: int | None) -> None:
+        """`home` is the rank whose own tensors are taken."""
+        self.placed: dict[str, torch.Tensor] = {}
+        self.sharded: list[torch.Tensor] = []  # Live DTensors, whose meshes new ones can use.
+        self._snapshot, self._home, self._same_ranks, self._gpu = snapshot, home, same_ranks, gpu
+        self._manifest = snapshot.manifests[home]
+        self._pieces = pieces_by_tensor(snapshot.manifests)
+        self._holders: dict[int, TensorInfo] = {}  # By the address of a storage that is in use.
+        self._bases: dict[str, torch.UntypedStorage] = {}  # By `TensorInfo.storage`.
+
+    def check(self, info: TensorInfo) -> None:
+        """Also so that nothing is made larger than what was saved of it, whatever it claims."""
+        leaves.dtype_named(info.dtype)
+        saved = sum(piece.length for _, piece in self._pieces_of(info))
+        if min(info.shape, default=0) < 0 or (
+            math.prod(info.shape) > saved and not self._is_partial(info)
+        ):
+            raise _not_whole(info)
+
+    def _is_partial(self, info: TensorInfo) -> bool:
+        """A node's memory has only its own ranks' shards."""
+        return self._snapshot.in_memory and bool(info.placements)
+
+    def is_free(self, info: TensorInfo, own: torch.Tensor) -> bool:
+        """Whether the script's tensor can be filled with no harm to another that it overlaps."""
+        holder = self._holders.get(storage_of(own))
+        if is_expanded(local(own)) or own.is_inference():
+            return False
+        if holder is None or (info.storage and holder.storage == info.storage):
+            return True
+        if self._manifest.format > 1 or replicas.is_sharded(own):
+            return False
+        # Format 1 does not say what shared memory. Parts that lie apart may, and equal values.
+        start, end = _span(own)
+        if all(end <= low or high <= start for low, high in map(_span, self.placed.values())):
+            return True
+        saved = self._new(info)
+        self._fill(info, saved)
+        return torch.equal(saved.to(own.device), own)
+
+    def use(self, info: TensorInfo, target: torch.Tensor) -> None:
+        twin = self.placed.get(info.same_as)
+        if twin is None or local(twin).data_ptr() != local(target).data_ptr():
+            self._fill(info, target)
+        self.note(info, target)
+
+    def make(self, info: TensorInfo) -> None:
+        twin = self.placed.get(info.same_as)
+        if twin is not None and not info.detached:
+            self.placed[info.key] = twin
+            return
+        if twin is None:
+            self._fill(info, twin := self._new(info))
+        made = twin.detach()
+        if info.parameter:
+            made = torch.nn.Parameter(made, info.requires_grad)
+        self.note(info, made.requires_grad_(info.requires_grad))
+
+    def note(self, info: TensorInfo, tensor: torch.Tensor) -> None:
+        """This is where the tensor lives now."""
+        self.placed[info.key] = tensor
+        if replicas.is_sharded(tensor):
+            self.sharded.append(tensor)
+        if address := storage_of(tensor):
+            data = local(tensor)
+            self._holders.setdefault(address, info)
+            if info.storage and (data.storage_offset(), data.stride()) == (
+                info.offset,
+                info.stride,
+            ):
+                self._bases[info.storage] = data.untyped_storage()
+
+    def _new(self, info: TensorInfo) -> torch.Tensor:
+        dtype = leaves.dtype_named(info.dtype)
+        if info.placements:
+            made = replicas.new_sharded(info.shape, dtype, info.placements, self.sharded)
+            if made is None or not info.shared:
+                raise StateError(f"{info.key} is a DTensor, and no part has one like it to go by")
+            return made
+        if math.prod(info.shape) > sum(piece.length for _, piece in self._pieces_of(info)):
+            raise _not_whole(info)
+        device = gpus.device_for(info, self._manifest.gpu, self._gpu)
+        if info.stride is None:
+            old = leftovers.take(info.shape, dtype) if device == "cpu" else None
+            return torch.empty(info.shape, dtype=dtype, device=device) if old is None else old
+        base = self._bases.get(info.storage)
+        if base is None or base.nbytes() < _extent([info]):
+            mates = (i for i in self._manifest.tensors if i.storage == info.storage)
+            size = _extent(mates if info.storage else [info])
+            base = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+        view = torch.empty(0, dtype=dtype, device=base.device)
+        return view.set_(base, info.offset, info.shape, info.stride)
+
+    def _fill(self, info: TensorInfo, target: torch.Tensor) -> None:
+        offsets = None
+        if replicas.is_sharded(target):
+            if not (info.shared or self._same_ranks):
+                raise StateError(
+                    f"{info.key} was not sharded over the whole job, or its replicas differed, so"
+                    f" it cannot be resharded; resume with {self._snapshot.world_size} ranks"
+                )
+            target, offsets, _ = replicas.shard_of(target)
+            if offsets is None and info.shared:
+                raise StateError(f"{info.key} is sharded over only some ranks, unlike when saved")
+        target, shape = target.detach(), tuple(target.shape)
+        box = offsets if offsets and info.shared else (0,) * len(shape)
+        distinct = {(p.offsets, p.shape): (rank, p) for rank, p in self._pieces_of(info)}
+        filled, plain = 0, _is_plain_memory(target)
+        for rank, piece in distinct.values():
+            count, reader = math.prod(piece.shape), self._snapshot.readers.get(rank)
+            if reader and plain and (row := _first_row(piece, box, shape)) is not None:
+                if piece.length != count * target.itemsize:
+                    raise _not_whole(info)
+                start = row * math.prod(shape[1:]) * target.itemsize
+                reader.read_into(target.data_ptr() + start, piece.start, piece.length)
+                filled += count
+            elif common := overlap(piece, box, shape):
+                source = self._snapshot.read(rank, piece, target.dtype)[common[0]]
+                filled += target[common[1]].copy_(source).numel()
+        torch.autograd.graph.increment_version(target)  # For what caches by it.
+        if filled != math.prod(shape):
+            raise _not_whole(info)
+
+    def _pieces_of(self, info: TensorInfo) -> list[tuple[int, Piece]]:
+        return self._pieces.get((info.same_as or info.key, None if info.shared else self._home), [])
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    data = local(tensor)
+    last = sum((size - 1) * step for size, step in zip(data.shape, data.stride(), strict=True))
+    return data.data_ptr(), data.data_ptr() + (last + 1) * data.itemsize
+
+
+def _is_plain_memory(tensor: torch.Tensor) -> bool:
+    dense = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous()
+    return dense and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _first_row(piece: Piece, box: Shape, shape: Shape) -> int | None:
+    """Within the box, if the piece is whole rows of it."""
+    if len(piece.shape) != len(shape) or (piece.offsets[1:], piece.shape[1:]) != (
+        box[1:],
+        shape[1:],
+    ):
+        return None
+    row = piece.offsets[0] - box[0] if shape else 0
+    return row if not shape or 0 <= row <= shape[0] - piece.shape[0] else None
+
+
+def _extent(infos: Iterable[TensorInfo]) -> int:
+    """In bytes, of a storage that holds all of them."""
+    return max(
+        (
+            1
+            + i.offset
+            + sum((size - 1) * step for size, step in zip(i.shape, i.stride, strict=True))
+        )
+        * leaves.dtype_named(i.dtype).itemsize
+        for i in infos
+        if i.stride is not None
+    )
+
+
+def _not_whole(info: TensorInfo) -> StateError:
+    return StateError(f"the saved {info.key} is not whole: did the ranks keep different state?")

@@ -1,0 +1,215 @@
+"""From the parts to this rank's share of a snapshot."""
+
+import math
+import mmap
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from regroup.core.errors import StateError
+from regroup.core.snapshot.manifest import FORMAT, MAX_SMALL_PART, Manifest, Piece, Sharing
+from regroup.core.text import error_line
+from regroup.process import memory
+from regroup.state.capture import gpus, tree
+from regroup.state.capture.checksums import Checksums
+from regroup.state.capture.layout import Found, Layout, form_of, local
+from regroup.state.parts.kinds import Part
+from regroup.state.parts.modules import Module
+from regroup.torch_compat import cuda, replicas, spoiled
+
+Buffer = mmap.mmap | bytearray
+
+_ROOM = 1 << 16  # So that a manifest that grows a little needs no new mapping.
+_TRAITS = operator.attrgetter("shape", "dtype", "requires_grad")
+_DENSE = (torch.Tensor, torch.nn.Parameter)
+
+
+def tensor_in(buffer: Buffer, piece: Piece, dtype: torch.dtype) -> torch.Tensor:
+    if not piece.length:
+        return torch.empty(piece.shape, dtype=dtype)
+    count = math.prod(piece.shape)
+    return torch.frombuffer(buffer, dtype=dtype, count=count, offset=piece.start).view(piece.shape)
+
+
+class Parts:
+    """A State's parts, and how they were when its first loop began, as a restore will find them."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.all = parts
+        self.origins: tree.Origins | None = None
+        self._modules: frozenset[str] | None = None
+        self.gpu = gpus.own(tensor for tensor, _ in self.encode()[1])
+
+    def begin(self) -> None:
+        for part in self.all:
+            part.begin()
+        self._modules = frozenset(sys.modules)
+        self.origins = self._encode(None, [part for part in self.all if part.in_place])[2]
+
+    def encode(self) -> tuple[dict[str, bytes], Found]:
+        encoded, found, met = self._encode(self.origins, self.all)
+        if self.origins is not None:
+            self.origins = met  # What has left the state is not kept alive.
+        return encoded, found
+
+    def are_replicated(self) -> bool:
+        """Whether the whole job holds some of their tensors, of which one copy may be kept."""
+        wrappers = (part.wrapper for part in self.all if isinstance(part, Module) and part.wrapper)
+        sharded = (t for t, _ in self._encode({}, self._models())[1] if replicas.is_sharded(t))
+        return any(map(replicas.replicated, wrappers)) or any(
+            replicas.shard_of(tensor).offsets is not None for tensor in sharded
+        )
+
+    def hide_gradients(self) -> bool:
+        """Whether they accumulate gradients that a snapshot would miss."""
+        groups = (group for model in self._models() for group in model.sharded_groups)
+        return any(map(replicas.holds_gradients, groups))
+
+    def _models(self) -> list[Module]:
+        return [part for part in self.all if isinstance(part, Module)]
+
+    def tensors_of(self, part: Part) -> Found:
+        return self._encode({}, [part])[1]
+
+    def _encode(
+        self, origins: tree.Origins | None, parts: Sequence[Part]
+    ) -> tuple[dict[str, bytes], Found, tree.Origins]:
+        found: list[tuple[torch.Tensor, tree.Path]] = []
+
+        # Containers may share objects. Any other part gets objects of its own to load.
+        of_containers, encoded = tree.Encoder(found, origins, self._modules), {}
+        for part in parts:
+            encoder = of_containers if part.in_place else tree.Encoder(found, {}, self._modules)
+            try:
+                encoded[part.name] = encoder.encode(part.to_encode(), (part.name,), part.in_place)
+            except StateError:
+                raise
+            except Exception as error:
+                raise StateError(f"{part.name} cannot be kept ({error_line(error)})") from error
+        return encoded, found, of_containers.met
+
+
+def _addresses_of(found: Found) -> tuple[list[torch.Tensor], object]:
+    """This rank's tensors, and what shows quickly that they are the same as before."""
+    tensors = [t if type(t) in _DENSE else local(t) for t, _ in found]
+    places = list(map(id, tensors)), list(map(torch.Tensor.data_ptr, tensors))
+    return tensors, ([path for _, path in found], places, list(map(_TRAITS, tensors)))
+
+
+class Taken(NamedTuple):
+    bound: bool  # The share is bound to this node.
+    checksums: dict[str, int]
+    thorough: bool  # There is one for each tensor, and it is of all its bytes.
+
+
+class Capture:
+    def __init__(self, parts: Parts, sharing: Sharing | None) -> None:
+        """With no `sharing`, the rank keeps all that it has."""
+        self._parts = parts
+        self._sharing = sharing
+        self._unequal: set[str] = set()
+        self._addresses: object = None
+        self._located: object = None
+        self._form: object = None
+        self._layout: Layout
+        self._checksums: Checksums
+        self._replica_forms: object = None
+        self._checked: object = None  # The tensors of the last full comparison.
+        self._views: dict[int, tuple[Buffer, list[torch.Tensor]]] = {}
+
+    def keep_apart(self, keys: Sequence[str]) -> None:
+        """The ranks have been found to differ in these."""
+        self._unequal.update(keys)
+        self._addresses = self._form = None
+
+    def survey(self) -> tuple[dict[str, bytes], list[torch.Tensor]]:
+        """StateError for what cannot be kept. The layout is worked out only when it has to be."""
+        encoded, found = self._parts.encode()
+        tensors, addresses = _addresses_of(found)
+        if addresses == self._addresses:
+            return encoded, tensors
+        self._addresses = None
+        if form_of(found) != self._form:
+            self._form = None
+            for part in self._parts.all:
+                part.note_form()
+            encoded, found = self._parts.encode()
+            tensors, addresses = _addresses_of(found)
+            self._lay_out(found)
+            self._form = form_of(found)
+        self._addresses = addresses
+        return encoded, tensors
+
+    def take(
+        self,
+        step: int,
+        epoch: int,
+        buffer_for: Callable[[int, int], Buffer],
+        thorough: bool = False,
+    ) -> Taken:
+        """`buffer_for(needed, wanted)` gives memory of at least the first size.
+
+        It waits for the step's device work, and raises if that has failed or an abort may have cut
+        it short.
+        """
+        cuda.drain()
+        encoded, tensors = self.survey()
+        layout = self._layout
+        manifest = msgspec.msgpack.encode(
+            replace(self._manifest, step=step, parts=encoded, epoch=epoch)
+        )
+        needed = layout.size + len(manifest)
+        buffer = buffer_for(needed, needed + len(manifest) + _ROOM)
+        if id(buffer) not in self._views:
+            pairs = zip(layout.pieces, layout.sources, strict=True)
+            views = [tensor_in(buffer, piece, tensors[at].dtype) for (piece, _), (at, _) in pairs]
+            self._views = dict(list(self._views.items())[-1:]) | {id(buffer): (buffer, views)}
+        with torch.no_grad():
+            for view, (at, rows) in zip(self._views[id(buffer)][1], layout.sources, strict=True):
+                source = tensors[at] if rows is None else tensors[at][rows]
+                view.copy_(source, non_blocking=source.is_cuda)
+        kept_once = [tensors[replica.number] for replica in layout.replicas]
+        thorough = thorough or (bool(kept_once) and self._checked is not layout.replicas)
+        self._checked = layout.replicas
+        sums = self._checksums
+        if self._located is not self._addresses:
+            sums.locate(kept_once)
+            self._located = self._addresses
+        checksums = sums.of_each(kept_once, step) if thorough else sums.of_samples(kept_once)
+        cuda.drain()
+        spoiled.check()
+        memory.put_manifest(buffer, layout.size, manifest, layout.own_end)
+        bound = layout.has_shards or layout.own_end + len(manifest) > MAX_SMALL_PART
+        return Taken(bound, checksums, thorough)
+
+    def _lay_out(self, found: Found) -> None:
+        parts, sharing = self._parts.all, self._sharing or Sharing()
+        wrappers = (part.wrapper for part in parts if isinstance(part, Module) and part.wrapper)
+        parameters = {id(p) for wrapper in wrappers for p in replicas.replicated(wrapper)}
+        candidates = {id(tensor) for part in parts for tensor in part.candidates(parameters)}
+        layout = Layout(found, candidates, self._unequal if self._sharing else None, sharing)
+        if replicas.place() in (None, (0, 1)):
+            layout.replicas = []
+        # Another rank's layout may not have changed with this one, and they have to check alike.
+        forms = [(one.key, one.among, layout.infos[one.number].shape) for one in layout.replicas]
+        if self._checked is not None and forms == self._replica_forms:
+            self._checked = layout.replicas
+        else:
+            self._checksums = Checksums(layout.replicas, sharing.of)
+        self._layout, self._replica_forms, self._views = layout, forms, {}
+        pieces = tuple(piece for piece, copy in layout.pieces if not copy)
+        copies = tuple(piece for piece, copy in layout.pieces if copy)
+        containers = tuple(part.name for part in parts if part.in_place)
+        # Encoded once, since they do not change.
+        lists: Any = (
+            msgspec.Raw(msgspec.msgpack.encode(x)) for x in (layout.infos, pieces, copies)
+        )
+        self._manifest = Manifest(0, {}, *lists)
+        self._manifest = replace(
+            self._manifest, gpu=self._parts.gpu, format=FORMAT, containers=containers
+        )

@@ -1,0 +1,1 @@
+"""Snapshot memory to disk, and back."""

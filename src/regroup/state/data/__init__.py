@@ -1,0 +1,1 @@
+"""A loader's place in its data."""

@@ -1,0 +1,69 @@
+"""`regroup.Batches`: an ordinary DataLoader that can go on at the same sample."""
+
+import os
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from regroup.state.data import samplers
+from regroup.state.data.feed import Feed
+
+
+class Batches:
+    """A loader's batches, epoch after epoch without end. Give it to State, and call `next` on it.
+
+    It sets the sampler's epoch, and changes nothing else. After a restore it skips indices, and
+    loads nothing twice.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+            raise TypeError(
+                "Batches takes a DataLoader that batches an indexed dataset; for any other, give"
+                " State a StatefulDataLoader from torchdata"
+            )
+        if hasattr(loader, "base_dataloader"):
+            raise TypeError(
+                "Batches cannot find its place in a loader that Accelerate has prepared; leave the"
+                " loader out of `prepare`, and give it a DistributedSampler"
+            )
+        self.epoch = 0
+        self._loader = loader
+        self._feed = Feed()
+        self._begun = False
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Any:
+        while True:
+            resumed = not self._begun and self._feed.is_open
+            if not self._begun:
+                holders = (self._loader.sampler, *samplers.chain(self._loader))
+                for sampler in {id(each): each for each in holders}.values():
+                    if hasattr(sampler, "set_epoch"):
+                        sampler.set_epoch(self.epoch)
+                self._feed.open(self._loader)
+                self._begun = True
+            for batch in self._feed:
+                return batch
+            if not self._feed.taken and not resumed:
+                raise ValueError("the loader gives no batch: its dataset is smaller than one")
+            self._feed.close()
+            self.epoch, self._begun = self.epoch + 1, False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "feed": self._feed.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self._begun = state["epoch"], False
+        self._feed.load_state_dict(state["feed"] if "feed" in state else _upgraded(state))
+        self._feed.restore_generators(self._loader)
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has the samples that all ranks have had, and the seeds of the epoch's order."""
+    ours = state["rank"] == os.environ.get("RANK", "0")  # Else it is rank 0's, of another size.
+    seeds = [state["epoch"], *(state["seeds"] if ours else ())]
+    place = {"taken": state["samples"], "seeds": seeds}
+    return {"ranks": 0, "rank": 0, "stride": 1, "length": None, "place": place}

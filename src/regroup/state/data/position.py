@@ -1,0 +1,83 @@
+"""Where a loop over epochs stands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from regroup.core.errors import StateError
+from regroup.state.capture import tree
+from regroup.state.capture.rebuild import Decoder
+from regroup.state.capture.taking import Parts
+from regroup.state.data.batches import Batches
+from regroup.state.data.feed import Feed
+from regroup.state.parts.kinds import Container, Generators, Part
+from regroup.state.parts.optimizers import Optimizer
+from regroup.state.voice import place
+
+_MAX_AT_TOP = 1 << 16  # Bytes, for one part.
+
+
+class Position:
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self.used = False  # The State has had such a loop.
+        self.epoch = 0  # How many are done.
+        self.feeds: list[Feed] = []  # One for each call of `batches` in an epoch.
+        self._optimizers = optimizers
+        self._top: dict[str, Any] = {}
+
+    @property
+    def open_feed(self) -> int | None:
+        return next((number for number, feed in enumerate(self.feeds) if feed.is_open), None)
+
+    def feed(self, number: int) -> Feed:
+        self.feeds += [Feed() for _ in range(len(self.feeds), number + 1)]
+        return self.feeds[number]
+
+    def begin_epoch(self, parts: Parts) -> None:
+        """The top of a resumed epoch runs again, and may choose its data or set its variables. So
+        it finds the generators, the small parts and the number of groups as it did the first time.
+        """
+        groups = [optimizer.thing.param_groups for optimizer in self._optimizers]
+        small = [part for part in parts.all if _may_be_small(part)]
+        if self.open_feed is None:
+            encoded = {part.name: _encode(part, parts.origins) for part in small}
+            self._top = {"groups": list(map(len, groups)), "place": place(), "parts": encoded}
+            return
+        for each, count in zip(groups, self._top["groups"], strict=False):
+            del each[count:]  # torch refuses to add a group twice.
+        for part in small:
+            raw = self._top["parts"].get(part.name)
+            if raw and (part.portable or self._top["place"] == place()):
+                decoder = Decoder(lambda *_: None, dict((parts.origins or {}).values()))
+                part.load(decoder.decode(raw, ()))
+
+    def end_epoch(self) -> None:
+        for feed in self.feeds:
+            feed.close()
+        self.epoch, self._top = self.epoch + 1, {}
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self.used:
+            return {}
+        feeds = [feed.state_dict() for feed in self.feeds]
+        return {"epoch": self.epoch, "top": self._top, "feeds": feeds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.used, self.epoch, self._top = bool(state), state.get("epoch", 0), state.get("top", {})
+        self.feeds = []
+        for number, each in enumerate(state.get("feeds", [])):
+            self.feed(number).load_state_dict(each)
+
+
+def _may_be_small(part: Part) -> bool:
+    plain = type(part) in (Part, Container, Generators)
+    return plain and not isinstance(part.thing, Position | Batches)
+
+
+def _encode(part: Part, origins: tree.Origins | None) -> bytes | None:
+    """None if it holds a tensor, or is large."""
+    encoder = tree.Encoder(origins=origins)
+    try:
+        raw = encoder.encode(part.state(), (part.name,), part.in_place)
+    except StateError:
+        return None
+    return raw if not encoder.found and len(raw) <= _MAX_AT_TOP else None

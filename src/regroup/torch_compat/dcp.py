@@ -1,0 +1,60 @@
+"""The index of a torch.distributed.checkpoint folder. We write it for torch, and never read it."""
+
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from regroup.core.snapshot.manifest import Piece
+
+_MAX_DEPTH = 16
+
+
+class Stored(NamedTuple):
+    """One entry of the checkpoint. With no `like`, it is a value in one piece, and no tensor."""
+
+    like: torch.Tensor | None
+    pieces: Sequence[tuple[str, Piece]]  # Each with the name of its file.
+
+
+def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """As torch flattens a state, but for keys that collide or objects that hold themselves."""
+    if len(path) > _MAX_DEPTH:
+        return
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, (*path, str(key))) if item is not value else ()
+    elif isinstance(value, list) and _is_branch(value, _MAX_DEPTH - len(path)):
+        for at, item in enumerate(value):
+            yield from leaves(item, (*path, at))
+    else:
+        yield path, value
+
+
+def _is_branch(items: list[Any], depth: int) -> bool:
+    nested = (item for item in items if isinstance(item, list) and item is not items and depth)
+    return any(isinstance(item, Mapping | torch.Tensor) for item in items) or any(
+        _is_branch(item, depth - 1) for item in nested
+    )
+
+
+def index(entries: Mapping[str, Stored], paths: Mapping[str, Any]) -> bytes:
+    described: dict[str, Any] = {}
+    places = {}
+    for key, (like, pieces) in entries.items():
+        chunks = []
+        for file, piece in pieces:
+            offsets = None if like is None else torch.Size(piece.offsets)
+            places[dcp.MetadataIndex(key, offsets)] = _StorageInfo(file, piece.start, piece.length)
+            chunks.append(
+                dcp.ChunkStorageMetadata(torch.Size(piece.offsets), torch.Size(piece.shape))
+            )
+        if like is None:
+            described[key] = dcp.BytesStorageMetadata()
+        else:
+            properties = dcp.TensorProperties(dtype=like.dtype)
+            described[key] = dcp.TensorStorageMetadata(properties, like.shape, chunks)
+    return pickle.dumps(dcp.Metadata(described, dict(paths), places, dcp.StorageMeta()))

@@ -1,0 +1,1 @@
+"""The thread in each rank that watches it and answers the agent."""

@@ -1,0 +1,68 @@
+"""After an abort, the probe's watch over a main thread that may be waiting for NCCL."""
+
+import linecache
+import re
+import sys
+import time
+from types import FrameType
+from typing import Any
+
+from regroup.core import config
+from regroup.core.node import freeing
+from regroup.worker.monitor.interrupt import Interrupter
+
+_GPU_WAIT = re.compile(
+    r"\.(item|cpu|cuda|to|tolist|numpy|synchronize)\(|\b(float|int|bool)\(|torch\."
+)
+
+
+def comm(name: str) -> Any:
+    """Not an import, which would bring torch in from the probe's thread."""
+    return sys.modules[f"regroup.torch_compat.{name}"]
+
+
+class Freeing:
+    def __init__(self, interrupter: Interrupter, main_thread: int, in_place: bool) -> None:
+        self._interrupter = interrupter
+        self._main = main_thread
+        self._in_place = in_place
+        self._mark: object = None
+        self._answers = interrupter.answers
+        self._since = time.monotonic()
+
+    def look(self) -> freeing.AbortWork | freeing.Kill | None:
+        """An abort is carried out here. A kill is left to the agent."""
+        groups, waits, interrupter = comm("groups"), comm("device_waits"), self._interrupter
+        sample, now = comm("cuda").sampler.take(), time.monotonic()
+        mark = interrupter.answers, comm("device_groups").count_calls(), sample.progress
+        if mark != self._mark:
+            self._mark, self._since = mark, now
+        if now - self._since < config.NCCL_QUIET_S:
+            return None
+        frames = sys._current_frames()
+        blocked = freeing.Blocked(
+            now - self._since,
+            self._in_place,
+            device_stuck=sample.stuck or waits.has_pending(),
+            in_call=waits.is_calling(waits.read_entries()),
+            runs_on=not interrupter.would_raise(frames.get(self._main)),
+            may_call=any(map(waits.may_call, frames.values())),
+            groups=sum(bool(g.collectives + g.transfers) for g in comm("device_groups").live()),
+            busy_otherwise=interrupter.answers > self._answers
+            and not _may_wait_for_gpu(frames.get(self._main)),
+        )
+        decision = freeing.decide(blocked)
+        if mark[0] != interrupter.answers:
+            return None
+        if isinstance(decision, freeing.AbortWork):
+            if obstacle := groups.obstacle():
+                return freeing.Kill(obstacle)
+            groups.abort_all(nccl=True)
+        return decision
+
+
+def _may_wait_for_gpu(frame: FrameType | None) -> bool:
+    """Where this is wrong, the rank only has its whole grace."""
+    file = frame.f_code.co_filename if frame else ""
+    line = linecache.getline(file, frame.f_lineno) if frame else ""
+    return "/torch/" in file or bool(_GPU_WAIT.search(line))

@@ -1,0 +1,327 @@
+"""The probe: one thread in each rank, which answers the agent."""
+
+import _thread
+import contextlib
+import math
+import os
+import queue
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import NamedTuple, NoReturn
+
+from regroup.core import config
+from regroup.core.errors import Aborted, InjectedFault
+from regroup.core.node.freeing import Kill
+from regroup.core.wire import messages as m
+from regroup.process import linux
+from regroup.process.channel import Channel, connect
+from regroup.process.signals import DUMP_STACKS
+from regroup.torch_compat import aborting, flag
+from regroup.torch_compat.notes import notes
+from regroup.worker.launch import crashes, exits
+from regroup.worker.monitor.diagnostics import Observer
+from regroup.worker.monitor.freeing import Freeing, comm
+from regroup.worker.monitor.interrupt import Interrupter
+
+CONTACT = "REGROUP_CONTACT"
+_UNBLOCKED = {
+    signal.SIGSEGV,
+    signal.SIGBUS,
+    signal.SIGFPE,
+    signal.SIGILL,
+    signal.SIGABRT,
+    DUMP_STACKS,
+}
+
+
+class Contact(NamedTuple):
+    """How a Python of a rank finds its agent."""
+
+    address: str
+    worker: int
+    pid: int  # The rank's own process.
+    console: bool  # Whether its stderr is the launcher's.
+
+    def encode(self) -> str:
+        return f"{self.address} {self.worker} {self.pid} {int(self.console)}"
+
+    @classmethod
+    def decode(cls, text: str) -> "Contact":
+        address, worker, pid, console = text.split()
+        return cls(address, int(worker), int(pid), console == "1")
+
+
+class Probe:
+    def __init__(self, contact: Contact, warm: bool) -> None:
+        global _probe
+        self._pid = os.getpid()
+        self._own = contact.pid == self._pid
+        self.quiet = self._own and contact.console  # The verdict will show its traceback.
+        self.interrupter = Interrupter()
+        self.more_news: Callable[[], list[m.FromProbe]] = list
+        self._main = threading.get_ident()
+        self._agent = Channel(connect(contact.address), m.ToProbe)
+        self._sending = threading.RLock()
+        self._dumps = crashes.catch()
+        self._observer = Observer(self._own, self._main, self._dumps)
+        self._aborted_at: float | None = None
+        self._unwinding_told = self._parked = self._dismissed = False
+        self._freed_at = math.inf
+        self._freeing: Freeing | None = None
+        self._calls = 0
+        self._state: dict[str, queue.SimpleQueue[m.Granted]] = {}
+        # For a restartable function's main thread, once the probe's own part of each is done.
+        self._orders: queue.SimpleQueue[m.Abort | m.Release | m.Resume | m.Dismiss]
+        self._orders = queue.SimpleQueue()
+        self._heard: m.Abort | None = None
+        born: queue.SimpleQueue[int] = queue.SimpleQueue()
+        # Not a `threading.Thread`: the script's `threading.enumerate()` should not change.
+        _thread.start_new_thread(self._run, (born,))
+        attached = m.Attached(contact.worker, self._pid, self._own, warm, born.get())
+        self.send(attached, [flag.page().fd, self._dumps])
+        notes.on_joining = self._joining
+        notes.on_joined = lambda: self.send(m.Joined())
+        notes.on_abort = lambda: None if self._parked else self.send(self._observer.testify())
+        notes.supervised = True
+        os.register_at_fork(after_in_child=lambda: setattr(notes, "supervised", False))
+        exits.watch(self._script_ended, self.quiet)
+        _probe = self
+
+    def send(self, message: m.FromProbe, descriptors: Sequence[int] = ()) -> None:
+        if os.getpid() == self._pid:  # A fork of the script's inherits the hooks.
+            with self._sending:
+                self._agent.send(message, descriptors)
+
+    # On the main thread.
+
+    def await_abort(self) -> NoReturn:
+        while True:
+            time.sleep(config.FLAG_POLL_S)
+            flag.check()
+
+    @contextlib.contextmanager
+    def inside(self, abort_timeout_s: float, caller: FrameType) -> Iterator[None]:
+        """Around a restartable function, with all of its restarts."""
+        interrupter = self.interrupter
+        interrupter.base, interrupter.outer_error = caller, sys.exc_info()[1]
+        self._observer.restartable = True
+        self.send(m.Entered(self._calls, abort_timeout_s))
+        self._calls += 1
+        try:
+            yield
+            self._observer.restartable = self._observer.returned = False
+        finally:
+            self.send(m.Left())
+            interrupter.base = interrupter.outer_error = None
+            interrupter.off = False
+
+    def await_peers(self) -> bool:
+        """The function has returned. False if the attempt fails before it has on every rank."""
+        if flag.abort_flag().is_set() and flag.attempt_ended():
+            return False
+        self._observer.returned = True
+        self.send(self._observer.testify())
+        while not self._dismissed and not self._heard:
+            if isinstance(self._next_order(), m.Release):
+                return True
+        return not self._heard
+
+    def await_verdict(self, error: BaseException) -> bool:
+        """The function has raised. True if this process is to take part in the next attempt."""
+        self._observer.function_failed(error)
+        self.send(self._observer.testify())
+        while not self._dismissed and not self._heard:
+            self._next_order()
+        return not self._dismissed and self._heard is not None and self._heard.in_place
+
+    def park(self) -> m.Start | None:
+        """Wait for the next attempt. None if there will be none for this process."""
+        self._parked = True
+        self.send(m.Parked())
+        while not self._dismissed:
+            if isinstance(order := self._next_order(), m.Resume):
+                return order.start
+        return None
+
+    def new_state(self) -> tuple[str, queue.SimpleQueue[m.Granted]]:
+        """A State's name, the same on every rank and attempt, and where its answers go."""
+        call = f"{self._calls}/"
+        name = call + str(sum(other.startswith(call) for other in self._state))
+        return name, self._state.setdefault(name, queue.SimpleQueue())
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._state)
+
+    def is_current(self, answers: object) -> bool:
+        return any(answers is ours for ours in list(self._state.values()))
+
+    def _next_order(self) -> m.ToProbe:
+        order = self._orders.get()
+        if isinstance(order, m.Abort | m.Resume):
+            self._heard = order if isinstance(order, m.Abort) else None
+        return order
+
+    def _joining(self) -> None:
+        from regroup.torch_compat import terminate, transfers
+
+        transfers.install()
+        terminate.before_gloo_terminates(self._last_words)
+        self.send(m.Joining())
+
+    def _script_ended(self, error: BaseException | None, status: int | None) -> None:
+        if not status and (failure := self._finish_device_work()):
+            self._observer.script_ended(failure, 1)
+            self.send(self._observer.testify())
+            exits.fail()
+            return
+        self.interrupter.off = True
+        self._observer.script_ended(error, status)
+        # Peers may go on after a success, and need to know which collectives this rank was in.
+        self.send(self._observer.testify(deep=not status and notes.began_group))
+
+    def _finish_device_work(self) -> BaseException | None:
+        """A script can end ahead of its collectives. Until they are done, they can hang or fail."""
+        try:
+            if notes.hooked and comm("device_groups").live():
+                comm("cuda").drain()
+        except (Aborted, KeyboardInterrupt, RuntimeError) as error:
+            self.interrupter.off = True
+            return error
+        return None
+
+    # On a thread of Gloo's that is about to end the process.
+
+    def _last_words(self) -> None:
+        """While this thread stays, the peers stay in their collective, and can be asked."""
+        time.sleep(config.ARRIVALS_S)
+        self._observer.transport_broke = True
+        self.send(self._observer.testify(deep=True))
+        deadline = time.monotonic() + config.VERDICT_S
+        while not flag.attempt_ended() and time.monotonic() < deadline:
+            time.sleep(config.FLAG_POLL_S)
+
+    # On the probe's own thread.
+
+    def _run(self, born: queue.SimpleQueue[int]) -> None:
+        linux.set_name("regroup-probe")
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _UNBLOCKED)
+        born.put(threading.get_native_id())
+        poll = select.poll()
+        poll.register(self._agent, select.POLLIN)
+        while True:
+            busy = bool(self.interrupter.pending or self._aborted_at is not None or self._freeing)
+            sleep_s = (
+                config.FLAG_POLL_S
+                if busy
+                else max(self._observer.stall_sampler.due - time.monotonic(), 0)
+            )
+            if poll.poll(1000 * sleep_s):
+                taken = self._agent.take()
+                if taken is None:
+                    return
+                self._obey(taken[0])
+            elif busy:
+                self._insist()
+            else:
+                for news in (*self._observer.glance(), *self.more_news()):
+                    self.send(news)
+
+    def _obey(self, order: m.ToProbe) -> None:
+        match order:
+            case m.Ask():
+                if order.deep:
+                    self.send(m.Answering())
+                self.send(self._observer.testify(order.deep))
+            case m.Abort():
+                self._abort(order)
+            case m.Raise():
+                self.interrupter.request(InjectedFault("raised by --inject"))
+            case m.Hang():
+                self.interrupter.hang = True
+                self.interrupter.knock()
+            case m.Granted() if order.state in self._state:
+                self._state[order.state].put(order)
+            case m.Resume():
+                self._begin_anew()
+            case m.Dismiss():
+                self._dismissed = True
+        if isinstance(order, m.Abort | m.Release | m.Resume | m.Dismiss):
+            self._orders.put(order)
+
+    def _abort(self, order: m.Abort) -> None:
+        flag.raise_flag(order.reason, ends_attempt=True)
+        if notes.hooked and comm("device_groups").live():
+            comm("spoiled").expect_aborts(order.spoils)
+            if order.spoils:
+                comm("spoiled").note_abort()
+            self._freeing = Freeing(self.interrupter, self._main, order.in_place)
+        if order.in_place:
+            self._freed_at = time.monotonic()
+            self.interrupter.request(Aborted(order.reason))
+        elif callable(signal.getsignal(signal.SIGTERM)):
+            # The script has its own way to end. The signal is pending before it is freed.
+            self.interrupter.send(signal.SIGTERM)
+            self._tell_unwinding()
+        else:
+            self._aborted_at = time.monotonic()
+            self.interrupter.request(Aborted(order.reason))
+        aborting.free_waits()
+
+    def _begin_anew(self) -> None:
+        self.interrupter.pending, self.interrupter.hang = None, False
+        self._observer = Observer(self._own, self._main, self._dumps)
+        self._observer.restartable = True
+        self._state, self._freed_at, self._freeing = {}, math.inf, None
+        notes.forget_attempt()
+        flag.begin_attempt()
+        self._parked = False
+
+    def _insist(self) -> None:
+        interrupter = self.interrupter
+        if interrupter.off:
+            # Just after a restart the function has not been called yet; it checks the flag itself.
+            interrupter.pending = self._aborted_at = self._freeing = None
+            return
+        if self._freeing and (decision := self._freeing.look()):
+            self._freeing = None
+            if isinstance(decision, Kill):
+                self.send(m.CannotStay(decision.reason, stuck=True))
+        overdue = (
+            time.monotonic() > self._freed_at + config.ABORT_LOST_S and not interrupter.answered
+        )
+        if overdue and self._observer.stall_sampler.is_lost_in_gloo():
+            os.kill(self._pid, signal.SIGKILL)  # It will never answer; the peers need not wait.
+        if self._aborted_at is not None and interrupter.answered:
+            self._tell_unwinding()
+            if (
+                not interrupter.unwinding
+                and time.monotonic() > self._aborted_at + config.SWALLOWED_S
+            ):
+                self._aborted_at = None
+                interrupter.send(signal.SIGTERM)
+        interrupter.knock()
+
+    def _tell_unwinding(self) -> None:
+        if not self._unwinding_told:
+            self._unwinding_told = True
+            self.send(m.Unwinding())
+
+
+_probe: Probe | None = None
+
+
+def current() -> Probe | None:
+    """This process's, if it is a rank under `regroup run`."""
+    return _probe if notes.supervised else None
+
+
+def attach_cold() -> None:
+    """In a new interpreter, before its script."""
+    with contextlib.suppress(OSError):  # The attempt may be over.
+        Probe(Contact.decode(os.environ.pop(CONTACT)), warm=False)

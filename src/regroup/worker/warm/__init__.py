@@ -1,0 +1,1 @@
+"""Importing ahead of a script, so that it starts at once."""

@@ -1,0 +1,69 @@
+"""What the template imports once, for all workers."""
+
+import contextlib
+import gc
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+
+from regroup.core.text import error_line
+from regroup.worker.warm.libraries import Libraries, import_library
+
+
+class Unloadable(Exception):
+    def __init__(self, reason: str, status: int) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+def load(names: Sequence[str]) -> Libraries:
+    """Import numpy if it is there, torch, and then `names`."""
+    environment = dict(os.environ)
+    gc.disable()  # It would walk the growing heap again and again, and free next to nothing.
+    loaded = []
+    with contextlib.suppress(ImportError):
+        loaded.append(import_library("numpy", "numpy.random"))
+    ours = (f"regroup.torch_compat.{name}" for name in ("forks", "server", "terminate"))
+    try:
+        loaded.append(
+            import_library("torch", *ours, "regroup.worker.restart", "regroup.state.loop")
+        )
+    except Exception as error:
+        raise Unloadable(
+            f"torch cannot be imported by {sys.executable} ({error_line(error)});"
+            " install it there with `pip install torch`",
+            1,
+        ) from error
+    cold_reason = _spoilt("torch")
+    for name in names:
+        try:
+            loaded.append(import_library(name))
+        except (Exception, SystemExit) as error:
+            raise Unloadable(
+                f"--preload {name}: {error_line(error)}; only installed packages can be preloaded",
+                2,
+            ) from error
+        cold_reason = cold_reason or _spoilt(name)
+    for variable in os.environ.keys() - environment.keys():
+        del os.environ[variable]
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    libraries = Libraries(loaded)
+    libraries.cold_reason = cold_reason
+    gc.freeze()  # Keeps the forks' collections from touching, and so copying, these pages.
+    gc.enable()
+    return libraries
+
+
+def _spoilt(name: str) -> str:
+    """Why forks of this process would be broken, now that `name` is imported."""
+    pid = os.fork()
+    if pid == 0:
+        os._exit(sys.modules["regroup.torch_compat.forks"].cuda_is_spoilt())
+    if os.waitpid(pid, 0)[1]:
+        return f"importing {name} initialises CUDA, which a fork cannot use"
+    # Counted after a fork, because OpenBLAS ends its threads for one and can start them again.
+    if len(os.listdir("/proc/self/task")) > 1:
+        return f"importing {name} starts threads (as OpenMP and CUDA do), which a fork would lack"
+    return ""

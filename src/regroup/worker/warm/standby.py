@@ -1,0 +1,287 @@
+"""A parked worker: until it is told to start, it imports what its rank has imported.
+
+Each import is made in the setting that the running rank had, so a library sees its own rank and the
+script's own variables. What it leaves is hidden, and comes back with the script's import of it.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import random
+import select
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from regroup.core import config
+from regroup.core.wire import messages as m
+from regroup.core.wire.imports import RecordedImport, Setting
+from regroup.process import pages
+from regroup.process.channel import Channel
+from regroup.worker.monitor import errors
+from regroup.worker.warm import imports
+from regroup.worker.warm.libraries import Libraries, Library, import_library
+
+_PER_ATTEMPT = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
+_NEVER_HIDDEN = {*sys.stdlib_module_names, "regroup"}
+_FACTS = {
+    "group": "looks for the process group",
+    "logging": "looks at how logging is set up",
+    "dtype": "comes after a change of torch's default dtype",
+}
+
+
+@dataclass(eq=False)
+class Learnt(Library):
+    setting: Setting | None = None
+    looked_at: set[str] = field(default_factory=set)  # Of the facts.
+    draws: Callable[[], bool] | None = None  # If it used a generator: whether the script has too.
+    output: list[tuple[str, str]] = field(default_factory=list)
+
+    def reads(self, variable: str) -> bool:
+        return super().reads(variable) or variable.startswith(f"{self.name.upper()}_")
+
+    def difference(self) -> str:
+        if changed := self.looked_at & imports.facts():
+            return f"its import {_FACTS[min(changed)]}"
+        if self.draws and self.draws():
+            return "its import uses a random generator that the script has used before"
+        if self.setting and self.setting.folder != os.getcwdb():
+            return "the script is in another folder at its import"
+        return super().difference()
+
+    def show(self) -> None:
+        super().show()
+        for stream, text in self.output:
+            getattr(sys, stream).write(text)
+
+    def _differs_in(self, variable: str) -> str:
+        return _changes(variable)
+
+
+class Standby:
+    def __init__(self, libraries: Libraries) -> None:
+        self._libraries = libraries
+        self._environment = dict(os.environb)
+        self._studied: set[str] = set()
+        self._shown: list[Library] = []
+        self._drawn: object = None
+
+    def wait(self, gate: Channel) -> m.Start | None:
+        self._prepare()
+        due: list[RecordedImport] = []
+        while True:
+            if due and not select.select([gate], [], [], 0)[0]:
+                recorded = due.pop(0)
+                if reason := self._study(recorded):
+                    self._libraries.cold_reason = reason
+                    gate.send(m.Unfit(recorded.module, reason))
+                    due = []
+                continue
+            self._put_away()
+            taken = gate.take()
+            if taken is None or isinstance(taken[0], m.Start):
+                return taken[0] if taken else None
+            if isinstance(taken[0], m.CopyAhead):
+                pages.copy_ahead(taken[0].pid)
+            elif isinstance(taken[0], m.OnDevices):
+                self._make_contexts(taken[0])
+            elif not self._libraries.cold_reason:
+                due = [
+                    recorded
+                    for recorded in taken[0].imports
+                    if recorded.module not in self._studied
+                ]
+
+    def _prepare(self) -> None:
+        """Give this worker random streams of its own."""
+        libraries = self._libraries
+        for library in libraries.hidden:
+            library.modules.copy()  # Counting references copies their pages, now and not later.
+        if forks := libraries.module("regroup.torch_compat.forks"):
+            forks.reseed()
+        if numpy_random := libraries.module("numpy.random"):
+            numpy_random.seed()
+        if process := sys.modules.get("multiprocessing.process"):
+            process.current_process().authkey = os.urandom(32)
+
+    def _make_contexts(self, like: m.OnDevices) -> None:
+        """The driver reads its variables only now, so the script has to come to the same ones."""
+        libraries = self._libraries
+        cuda = libraries.module("regroup.torch_compat.cuda")
+        if cuda is None:
+            return
+
+        def check() -> None:
+            now = cuda.variables()
+            for name in sorted(now.keys() | like.variables.keys()):
+                if now.get(name) != like.variables.get(name):
+                    libraries.give_up(f"{name} has changed since --standby-context made a context")
+
+        ours = {os.fsencode(name): None for name in cuda.variables()}
+        theirs = {os.fsencode(name): os.fsencode(value) for name, value in like.variables.items()}
+        _set_environment({**self._environment, **ours, **theirs})
+        try:
+            cuda.make_contexts(like.devices, check)
+        finally:
+            _set_environment(dict(self._environment))
+
+    def _study(self, recorded: RecordedImport) -> str:
+        """Returns why this worker is no longer like a cold one, if it is not."""
+        libraries, reasons = self._libraries, list[str]()
+        self._studied.add(recorded.module)
+        if not self._shown:  # Bring back the earlier imports, to build on.
+            last = max(
+                (i for i, x in enumerate(libraries.hidden) if isinstance(x, Learnt)), default=-1
+            )
+            self._shown, libraries.hidden = (
+                libraries.hidden[: last + 1],
+                libraries.hidden[last + 1 :],
+            )
+            for library in self._shown:
+                library.put_back()
+        if recorded.module in sys.modules:
+            return ""
+        libraries.watch(lambda library, reason: reasons.append(reason))
+        hidden, sizes, drawn = list(libraries.hidden), _package_sizes(), self._generators()
+        try:
+            with self._set_up(recorded.setting), _watching() as (looked_at, output):
+                found = import_library(recorded.module)
+        except BaseException as error:
+            return f"its import fails ahead of time ({errors.summarise(error)})"
+        shared = [library for library in hidden if library not in libraries.hidden]
+        for library in shared:
+            found.modules = {k: v for k, v in found.modules.items() if k not in library.modules}
+        if not found.modules:  # It was one of the template's.
+            self._shown += shared
+            return next(iter(reasons), "")
+        learnt = Learnt(**vars(found), setting=recorded.setting, looked_at=looked_at, output=output)
+        learnt.attributes = _added(sizes)
+        if self._generators() != drawn:
+            self._drawn = self._generators()
+            learnt.draws = lambda: self._generators() != self._drawn
+        self._shown += [*shared, learnt]
+        return next(iter(reasons), "") or _objection(learnt, recorded.setting)
+
+    def _put_away(self) -> None:
+        if self._shown:
+            self._libraries.hide(self._shown)
+            self._shown = []
+
+    def _generators(self) -> object:
+        torch, numpy = self._libraries.module("torch"), self._libraries.module("numpy.random")
+        of_numpy = numpy and (numpy.get_state()[1].tobytes(), numpy.get_state()[2])
+        return random.getstate(), torch and torch.get_rng_state().tolist(), of_numpy
+
+    @contextlib.contextmanager
+    def _set_up(self, setting: Setting) -> Iterator[None]:
+        argv, path, folder = list(sys.argv), list(sys.path), os.getcwd()
+        _set_environment({**self._environment, **setting.environment})
+        sys.argv[:], sys.path[:] = map(os.fsdecode, setting.argv), map(os.fsdecode, setting.path)
+        cpus, streams = os.sched_getaffinity(0), {fd: os.dup(fd) for fd in (1, 2)}
+        gc.disable()
+        signal.alarm(config.PREIMPORT_S)
+        try:
+            os.chdir(setting.folder)
+            os.sched_setaffinity(0, setting.cpus)
+            with open(os.devnull, "wb") as nowhere:
+                for fd, terminal in zip(streams, setting.terminals, strict=True):
+                    if os.isatty(fd) and not terminal:
+                        os.dup2(nowhere.fileno(), fd)
+            yield
+        finally:
+            signal.alarm(0)
+            gc.freeze()
+            gc.enable()
+            for fd, kept in streams.items():
+                os.dup2(kept, fd)
+                os.close(kept)
+            os.sched_setaffinity(0, cpus)
+            os.chdir(folder)
+            sys.argv[:], sys.path[:] = argv, path
+            _set_environment(dict(self._environment))
+
+
+def _set_environment(wanted: dict[bytes, bytes | None]) -> None:
+    for key in wanted.keys() | os.environb.keys():
+        if (value := wanted.get(key)) is None:
+            os.environb.pop(key, None)
+        else:
+            os.environb[key] = value
+
+
+def _changes(variable: str) -> str:
+    return f"its import reads {variable}, which changes between attempts"
+
+
+def _objection(learnt: Learnt, setting: Setting) -> str:
+    files = map(imports.file_of, learnt.modules)
+    own = (path for path in files if os.path.isabs(path) and not imports.is_installed(path))
+    torch = sys.modules.get("torch")
+    if path := next(own, None):
+        return f"it imports {path}, which is not installed and may be edited"
+    if variable := next((name for name in _PER_ATTEMPT if name in learnt.read), None):
+        return _changes(variable)
+    if changed := learnt.looked_at & setting.facts:
+        return f"its import {_FACTS[min(changed)]}"
+    if "logging" in imports.facts():
+        return "its import sets up logging"
+    return "its import initialises CUDA" if torch and torch.cuda.is_initialized() else ""
+
+
+def _package_sizes() -> list[tuple[ModuleType, int]]:
+    modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
+    return [(module, len(vars(module))) for module in modules if "__path__" in vars(module)]
+
+
+def _added(sizes: list[tuple[ModuleType, int]]) -> list[tuple[ModuleType, str, Any]]:
+    """Submodules, and what lazy packages have cached: ways to reach an import without making it."""
+    return [
+        (package, name, value)
+        for package, size in sizes
+        if len(vars(package)) > size and package.__name__.partition(".")[0] not in _NEVER_HIDDEN
+        for name, value in list(vars(package).items())[size:]
+        if issubclass(type(value), ModuleType)
+        or "__getattr__" in vars(package)
+        or hasattr(type(package), "__getattr__")
+    ]
+
+
+@contextlib.contextmanager
+def _watching() -> Iterator[tuple[set[str], list[tuple[str, str]]]]:
+    """Which facts an import looks at, and what it prints, which is kept for later."""
+    looked_at, output, on = {"dtype"}, list[tuple[str, str]](), [True]
+
+    def divert(stream: str) -> None:
+        write = getattr(sys, stream).write
+
+        def keep(text: str) -> int:
+            if not on:
+                return int(write(text))
+            output.append((stream, text))
+            return len(text)
+
+        getattr(sys, stream).write = keep
+
+    def has_handlers() -> bool:
+        looked_at.add("logging")
+        return logging.Logger.hasHandlers(logging.root)
+
+    streams = sys.stdout, sys.stderr
+    divert("stdout")
+    divert("stderr")
+    vars(logging.root)["hasHandlers"] = has_handlers
+    try:
+        with sys.modules["regroup.torch_compat.groups"].noting_looks(
+            lambda: looked_at.add("group")
+        ):
+            yield looked_at, output
+    finally:
+        on.clear()
+        del vars(logging.root)["hasHandlers"]
+        for stream in streams:
+            del vars(stream)["write"]

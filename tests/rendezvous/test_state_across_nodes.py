@@ -1,0 +1,126 @@
+"""A node's loss costs no work, unless it takes shards with it."""
+
+import json
+import signal
+
+import pytest
+from nodes import TIMEOUT, kill, signal_all
+from training import TRAINING
+
+ASSIGNMENT = "mark(f'assignment{ATTEMPT}-{RANK}', os.environ['TEST_MARK'])\n"
+
+
+def settings(**given):
+    return {"SETTINGS": json.dumps(given), "PET_PRELOAD": None, "OMP_NUM_THREADS": "1"}
+
+
+def unbroken(jobs, ranks, **given):
+    job = jobs.run(TRAINING, ranks=ranks, env=settings(**given)).ends(0)
+    return [job.fact(f"end{rank}") for rank in range(ranks)]
+
+
+def paused(job, attempt, ranks):
+    """The launcher of each rank, once all have come to this attempt's pause."""
+    assert [job.fact(f"paused{attempt}-{rank}") for rank in range(ranks)] == [None] * ranks
+    marks = {node.mark: node for node in job.all}
+    return [marks[job.fact(f"assignment{attempt}-{rank}")] for rank in range(ranks)]
+
+
+def resumes_at(job, attempt, step):
+    """The last vote may still have been on its way."""
+    return job.fact(f"first{attempt}-0")[0] in (step - 1, step)
+
+
+def test_ddp_loses_no_work_with_a_rank_or_with_either_node(nodes, jobs, etcd):
+    env = settings(faults={"0": [2, "snapshot", 3, "kill"]}, pauses={"1": 6, "2": 9})
+    job = nodes(ASSIGNMENT, TRAINING, restarts=3, flags=[TIMEOUT], env=env, etcd=etcd())
+    job.start(ranks=2), job.start(ranks=1)
+    for attempt in (1, 2):
+        assignments = list(dict.fromkeys(paused(job, attempt, 3)))
+        lost = assignments[attempt - 1]
+        job.start(ranks=paused(job, attempt, 3).count(lost)).said("waits as a spare")
+        kill(lost)
+    for node in job.all:
+        assert node.process.poll() == -signal.SIGKILL or node.ends(0)
+    assert all(map(resumes_at, [job] * 3, (1, 2, 3), (2, 6, 9)))
+    assert [job.fact(f"end{rank}") for rank in range(3)] == unbroken(jobs, 3)
+
+
+@pytest.mark.slow
+def test_ddp_shrinks_and_grows_from_memory_and_its_checkpoint_is_whole(nodes, jobs):
+    steps = {"every": 1, "directory": "kept", "save_every": 1000}
+    env = settings(pauses={"0": 4, "1": 8}, steps=steps)
+    job = nodes(ASSIGNMENT, TRAINING, nnodes="1:2", restarts=1, flags=[TIMEOUT], env=env)
+    host, other = job.several(2)
+    paused(job, 0, 2)
+    kill(other)
+    paused(job, 1, 1)
+    job.start().ends(0)
+    assert resumes_at(job, 1, 4) and resumes_at(job, 2, 8)
+    assert (
+        job.fact("first2-1") == job.fact("first2-0") and "is of 2 ranks, not 1" in host.ends(0).err
+    )
+    later = jobs.run(TRAINING, ranks=2, env=settings(steps=steps)).ends(0)
+    assert [later.fact(f"end{rank}") for rank in (0, 1)] == [job.fact(f"end{r}") for r in (0, 1)]
+
+
+@pytest.mark.slow
+def test_shards_go_through_the_directory_and_a_polite_node_has_them_written_first(nodes, jobs):
+    steps = {"every": 1, "directory": "kept", "save_every": 4}
+    faults, pauses = {"0": [1, "backward", 2, "raise"]}, {"1": 6, "2": 7}
+    env = settings(fsdp=True, faults=faults, pauses=pauses, steps=steps)
+    job = nodes(ASSIGNMENT, TRAINING, restarts=2, flags=[TIMEOUT], env=env)
+    host, killed = job.several(2)
+    paused(job, 1, 2)
+    spares = job.several(2)
+    for spare in spares:
+        spare.said("waits as a spare")
+    host.wait_for((jobs.folder / "kept/step-00000004").exists, "a checkpoint")
+    kill(killed)
+    polite = paused(job, 2, 2)[1]
+    polite.signal(signal.SIGTERM)
+    for node in (host, *spares):
+        node.ends(143 if node is polite else 0)
+    assert resumes_at(job, 1, 2) and host.err.count("went with a node") == 1
+    assert [job.fact(f"first{attempt}-0")[0] for attempt in (2, 3)] == [4, 7]
+    assert [job.fact(f"end{rank}") for rank in (0, 1)] == unbroken(jobs, 2, fsdp=True)
+
+
+def test_a_schedulers_warning_writes_a_checkpoint_and_storage_has_to_be_shared(nodes, jobs):
+    script = """
+    import regroup, torch.distributed as dist
+    dist.init_process_group("gloo")
+    for directory in ("shared", f"own{RANK}"):
+        for step in regroup.State(notes={}).steps(4, every=1, directory=directory, save_every=9):
+            if step == 3 and directory == "shared":
+                dist.barrier()
+                mark(f"paused{RANK}")
+                until("go")
+    """
+    job = nodes(script)
+    host, other = job.several(2)
+    job.fact("paused0"), job.fact("paused1")
+    signal_all(other, signal.SIGUSR1)
+    host.wait_for(lambda: list(jobs.folder.glob("shared/step-0000000[23]")), "a checkpoint")
+    host.tell("go")
+    assert "has to be shared storage" in host.ends(0).err and other.ends(0)
+
+
+@pytest.mark.slow
+def test_losing_a_node_whose_ranks_are_done_is_no_incident(nodes):
+    script = """
+    import regroup, torch.distributed as dist
+    dist.init_process_group("gloo")
+    list(regroup.State().steps(2))
+    dist.barrier()
+    dist.destroy_process_group()
+    mark(f"pid{RANK}", os.getpid())
+    until("end") if RANK == 0 else None
+    """
+    job = nodes(script, flags=[TIMEOUT])
+    host, other = job.several(2)
+    job.fact("pid1")
+    other.wait_for(lambda: not other.named("keeper"), "its rank's end")
+    kill(other)
+    host.said("is dropped from the job")
+    assert job.end(host) == []

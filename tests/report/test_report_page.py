@@ -1,0 +1,81 @@
+"""The report's page, in a real browser."""
+
+import shutil
+
+import msgspec
+import pytest
+from harness import ROOT
+from msgspec.structs import replace
+
+from regroup.core.diagnosis.incident import OtherError, Party
+from regroup.core.report import Report, Span
+from regroup.report.page import page
+
+REPORT = msgspec.json.decode((ROOT / "tests/formats/report-1.json").read_bytes(), type=Report)
+FITS = "document.documentElement.scrollWidth <= innerWidth"
+
+
+@pytest.fixture(scope="module")
+def tab():
+    if not (path := shutil.which("chromium")):
+        pytest.skip("there is no chromium on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        flags = ["--disable-gpu", "--disable-quic"]
+        browser = playwright.chromium.launch(executable_path=path, args=flags)
+        yield browser.new_page()
+        browser.close()
+
+
+@pytest.fixture
+def show(tab, tmp_path):
+    def load(report):
+        path = tmp_path / "page.html"
+        path.write_text(page(report), "utf-8")
+        tab.goto(path.as_uri())
+        assert tab.locator("script, img, iframe, link, [src], a:not([href^='#'])").count() == 0
+        for width in (380, 1200):
+            tab.set_viewport_size({"width": width, "height": 800})
+            assert tab.evaluate(FITS)
+
+    return load
+
+
+def test_stacks_fold_out_in_light_and_dark(tab, show):
+    show(REPORT)
+    assert "99.2%" in tab.inner_text(".figures") and tab.locator(".attempt").count() == 5
+    assert tab.locator("pre:visible").count() == 0
+    tab.locator("summary").first.click()
+    assert tab.inner_text("pre:visible") == REPORT.incidents[-1].traceback.rstrip()
+    tab.locator(".mark.hang").click()
+    tab.get_by_text("in train_step").locator("visible=true").first.wait_for()
+    colours = set()
+    for scheme in ("dark", "light"):
+        tab.emulate_media(color_scheme=scheme)
+        colours.add(tab.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert len(colours) == 2
+
+
+def test_users_text_stays_text(tab, show):
+    text = '"></title></pre><script>document.write(1)</script><img src=x>&amp;\n<!--' + "w" * 300
+    others = {"parties": (Party((0,), text, text),), "other_errors": (OtherError((0,), "", text),)}
+    incident = replace(
+        REPORT.incidents[0], summary=text, host=text, traceback=text, notes=(text,), **others
+    )
+    show(replace(REPORT, run_id=text, incidents=(incident,)))
+    assert tab.locator("pre:visible").all_inner_texts() == [text, text]
+    assert tab.inner_text("h1") == text.replace("\n", " ")
+
+
+def test_ten_thousand_incidents_stay_readable(tab, show):
+    last = REPORT.incidents[-1]
+    incidents = tuple(
+        replace(last, attempt=n, at=n + 0.9, rank=n % 64, traceback=f"{last.traceback}#{n}")
+        for n in range(10_000)
+    )
+    timeline = tuple(Span(n, n, n + 0.9, 64, 8) for n in range(10_001))
+    show(replace(REPORT, attempts=10_001, incidents=incidents, timeline=timeline))
+    assert tab.evaluate("document.body.scrollHeight") < 2000
+    assert tab.evaluate("document.all.length") < 20_000
+    tab.locator(".bundles > details > summary").last.click()
+    lines = tab.locator("pre.lines").last.inner_text().splitlines()
+    assert lines[-1].startswith("0 ") and lines[-1].endswith(last.summary)
