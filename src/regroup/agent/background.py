@@ -1,16 +1,19 @@
-"""Work that may block for ever, on a full pipe or a dead file server, kept off the loop."""
+"""Work that may block for ever, on a full pipe or a dead file server, kept off the event loop."""
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-class Errands:
-    """Runs functions in order on one thread, and `idle` whenever none came for `idle_s`."""
+class Background:
+    """Runs functions in order on one thread, and `idle` whenever none came for `idle_s`.
+
+    Unlike a ThreadPoolExecutor's, the thread does not keep the process from ending.
+    """
 
     def __init__(self, idle: Callable[[], None] | None = None, idle_s: float | None = None) -> None:
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -18,8 +21,10 @@ class Errands:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def add(self, errand: Callable[[], None]) -> None:
-        self._queue.put(errand)
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._queue.put(lambda: future.set_result(work()))
+        return future
 
     def finish(self, timeout_s: float) -> None:
         self._queue.put(None)
@@ -28,19 +33,9 @@ class Errands:
     def _run(self) -> None:
         while True:
             try:
-                errand = self._queue.get(timeout=self._idle_s)
+                work = self._queue.get(timeout=self._idle_s)
             except queue.Empty:
-                errand = self._idle
-            if errand is None:
+                work = self._idle
+            if work is None:
                 return
-            errand()
-
-
-def within(timeout_s: float, errand: Callable[[], T]) -> T | None:
-    """Its result, or None if that takes longer."""
-    results: list[T] = []
-    thread = threading.Thread(target=lambda: results.append(errand()), daemon=True)
-    with contextlib.suppress(RuntimeError):  # The user has no thread left.
-        thread.start()
-        thread.join(timeout_s)
-    return next(iter(results), None)
+            work()

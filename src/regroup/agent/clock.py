@@ -9,21 +9,16 @@ from regroup.core import config
 class Clock:
     def __init__(self) -> None:
         self._read_at = time.monotonic()
-        self._skipped_s = self._sleep_s = 0.0
+        self.behind_s = 0.0  # How far it is behind the machine's clock.
+        self._sleep_s = 0.0
 
     def now(self) -> float:
         read_at, self._read_at = self._read_at, time.monotonic()
         overslept_s = self._read_at - read_at - self._sleep_s
         self._sleep_s = 0.0
         if overslept_s > config.AGENT_WAKE_S:
-            self._skipped_s += overslept_s
-        return self._read_at - self._skipped_s
-
-    @property
-    def behind_s(self) -> float:
-        """How far it is behind the machine's clock."""
-        self.now()
-        return self._skipped_s
+            self.behind_s += overslept_s
+        return self._read_at - self.behind_s
 
     def sleep_until(self, deadline: float) -> float:
         """How long to sleep for. The next reading expects as much."""

@@ -1,24 +1,32 @@
-"""The agent's sockets, and whom to call when one has news."""
+"""The agent's sockets, whom to call when one has news, and the events that come of that."""
 
 import contextlib
 import math
 import selectors
 import socket
-import threading
+from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
+from regroup.core.events import Event
 from regroup.process.channel import Channel
 
-T = TypeVar("T")
 OnMessage = Callable[[Any, list[int]], None]
 
 
 class EventLoop:
     def __init__(self) -> None:
+        self.events: deque[Event] = deque()
+        self.post = self.events.append
         self._selector = selectors.DefaultSelector()
+        self._waker, woken = socket.socketpair()
+        self.watch(woken, lambda: woken.recv(4096))
 
-    def watch(self, source: Any, on_readable: Callable[[], None]) -> None:
+    def post_from_thread(self, event: Event) -> None:
+        self.post(event)
+        self._waker.send(b".")
+
+    def watch(self, source: Any, on_readable: Callable[[], object]) -> None:
         self._selector.register(source, selectors.EVENT_READ, on_readable)
 
     def connect(
@@ -40,26 +48,6 @@ class EventLoop:
         self.watch(channel, on_ready)
         return channel
 
-    def aside(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        """Do work that may block for ever on a thread, and `then` back on the loop."""
-        ours, theirs = socket.socketpair()
-        results: list[T] = []
-
-        def run() -> None:
-            with theirs:
-                results.append(work())
-
-        def on_done() -> None:
-            self._selector.unregister(ours)
-            ours.close()
-            then(results[0])
-
-        self.watch(ours, on_done)
-        try:
-            threading.Thread(target=run, daemon=True).start()
-        except RuntimeError:  # The user has no thread left.
-            run()
-
     def send(self, channel: Channel, message: Any, descriptors: tuple[int, ...] = ()) -> None:
         if not channel.ended:
             channel.send(message, descriptors)
@@ -75,9 +63,9 @@ class EventLoop:
             self._selector.unregister(channel)
         channel.close()
 
-    def wait(self, timeout_s: float) -> list[Callable[[], None]]:
-        ready = self._selector.select(None if timeout_s == math.inf else timeout_s)
-        return [key.data for key, _ in ready]
+    def wait(self, timeout_s: float) -> None:
+        for key, _ in self._selector.select(None if timeout_s == math.inf else timeout_s):
+            key.data()
 
     def _flush(self, channel: Channel) -> None:
         channel.flush()

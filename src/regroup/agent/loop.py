@@ -1,4 +1,6 @@
-"""The agent: it gathers events, asks core, and carries out what core says."""
+"""The agent: it turns sockets, signals and time into the launcher's events, and carries out its
+actions. It decides nothing.
+"""
 
 import contextlib
 import hashlib
@@ -6,148 +8,197 @@ import os
 import signal
 import socket
 import termios
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from regroup.agent import ports
 from regroup.agent.clock import Clock
 from regroup.agent.event_loop import EventLoop
 from regroup.agent.output import Output
 from regroup.agent.ports import Listeners
-from regroup.agent.ranks import Ranks
+from regroup.agent.queries import Queries
 from regroup.agent.rendezvous import Client, Echo
+from regroup.agent.snapshots import Snapshots
+from regroup.agent.stores import Stores
+from regroup.agent.template import Template
+from regroup.agent.trace import Trace
+from regroup.agent.workers import Workers
+from regroup.core import actions as a
 from regroup.core import config
-from regroup.core.job import assigning
-from regroup.core.member import membership
-from regroup.core.member import state as s
-from regroup.core.node import injection, ranks
-from regroup.core.node import state as n
-from regroup.core.spec import WARNINGS, JobSpec
+from regroup.core import events as e
+from regroup.core.job.assigning import Member
+from regroup.core.launcher import Launcher, new_parts
+from regroup.core.spec import WARNINGS, JobSpec, rank_environment
 from regroup.core.wire import messages as m
-from regroup.core.wire import protocol as p
-from regroup.core.wire import rendezvous as k
-from regroup.core.wire import signing
-from regroup.process import linux, tree
+from regroup.core.wire.rendezvous import Renewed
+from regroup.process import channel, linux, tree
 from regroup.process.signals import SignalPipe
+
+if TYPE_CHECKING:
+    from regroup.report.metrics import Reading
 
 
 def run(spec: JobSpec, notices: Sequence[str]) -> int:
     """Run the job and return its exit status. A Refusal comes before anything has started."""
     with contextlib.ExitStack() as stack:
-        listeners = ports.open_all(spec)
-        serve_metrics = _metrics(*spec.metrics) if spec.metrics else None
+        listeners, metrics, trace = ports.open_all(spec), None, None
+        if spec.metrics:
+            from regroup.report.metrics import Metrics  # It needs the extra.
+
+            metrics = Metrics(*spec.metrics)
         signals = _catch_signals(spec)
-        output = Output(spec)
-        stack.callback(output.close)
+        output = stack.enter_context(contextlib.closing(Output(spec)))
+        if spec.trace:
+            trace = stack.enter_context(contextlib.closing(Trace(spec.trace, output.say)))
         stack.enter_context(_terminal_kept())
         for notice in notices:
             output.say(notice)
         linux.become_subreaper()
-        agent = Agent(spec, output, signals, listeners)
-        stack.callback(agent.close)
-        if serve_metrics:
-            serve_metrics(output, agent.ranks)
+        stack.callback(tree.kill_all, config.EXIT_S)
+        agent = Agent(spec, output, trace, signals, listeners)
+        if metrics:
+            metrics.read = agent.reading
         return agent.run()
 
 
 class Agent:
     def __init__(
-        self, spec: JobSpec, output: Output, signals: SignalPipe, listeners: Listeners
+        self,
+        spec: JobSpec,
+        output: Output,
+        trace: Trace | None,
+        signals: SignalPipe,
+        listeners: Listeners,
     ) -> None:
         self._spec = spec
         self._output = output
+        self._trace = trace
         self._signals = signals
         self._clock = Clock()
-        self._news: deque[s.Event] = deque()
-        self._status: int | None = None
-        self._membership = s.new_membership(spec, _member(spec, listeners), self._clock.now())
-        self._board = board = EventLoop()
-        board.watch(signals, self._take_signals)
-        hear = self._news.append
-        self.ranks = Ranks(spec, listeners, board, self._clock, output, hear)
-        template = self.ranks.template
-        link = Client(listeners.backend, template, board, hear)
-        self._link = Echo(spec.master_addr, hear) if spec.cluster.alone else link
+        launcher = Launcher(new_parts(spec, _member(spec, listeners), self._clock.now()))
+        self._launcher = launcher
+        self._loop = loop = EventLoop()
+        loop.watch(signals, self._take_signals)
+        address = channel.new_address()
+        listener = channel.listen(address)
+        self._template = template = Template(spec, address, loop)
+        self._queries = Queries(spec, loop, lambda: output.report, lambda: launcher.node.place)
+        self._workers = Workers(listener, template, loop, self._queries.take)
+        self._stores = Stores(spec, listeners.store, template, loop)
+        self._snapshots = Snapshots(spec, listeners.peers, template, loop, self._workers)
+        client = Client(listeners.backend, template, loop)
+        self._rendezvous = Echo(spec.master_addr, loop) if spec.cluster.alone else client
         if output.folders.temporary:
-            template.order(m.RemoveAtEnd(os.fsencode(output.folders.root)))
+            template.remove_at_end(output.folders.root)
         linux.allow_all_descriptors()  # Only now, so that workers inherit the user's limit.
 
     def run(self) -> int:
-        while self._status is None:
-            deadline = min(ranks.deadline(self.ranks.node), membership.deadline(self._membership))
-            for handle in self._board.wait(self._clock.sleep_until(deadline)):
-                handle()
-            self.ranks.post(n.Tick())
-            self.ranks.work()
-            self._news.append(s.Tick())
-            while self._news and self._status is None:
-                self._take(self._news.popleft())
-                self.ranks.work()
-        return self._status
+        events, launcher = self._loop.events, self._launcher
+        while True:
+            self._loop.wait(0 if events else self._clock.sleep_until(launcher.deadline))
+            if self._clock.now() >= launcher.deadline:
+                events.append(e.Tick())
+            while events:
+                for action in self._ask(events.popleft()):
+                    if isinstance(action, a.Exit):
+                        return action.status
+                    self._carry_out(action)
 
-    def close(self) -> None:
-        for line in injection.unfired(self.ranks.node):
-            self._output.say(line)
-        tree.kill_all(config.EXIT_S)
+    def reading(self) -> "Reading":
+        """For the metrics' own thread."""
+        from regroup.report.metrics import Reading
 
-    def _take(self, news: s.Event) -> None:
-        cluster = self._spec.cluster
-        if isinstance(news, k.Renewed):
-            self.ranks.hold(news.at + config.FENCE * cluster.node_timeout_s)
-            self.ranks.snapshots.check_peers()
-        self._membership, actions = membership.decide(self._membership, news, self._clock.now())
-        name = self._membership.name
-        if self._membership.welcomed or self._membership.end:
-            self._output.keep(self._membership.report)
-        for action in actions:
-            match action:
-                case s.Show():
-                    self._output.show(action.decision)
-                case s.Obey(decision=p.Admitted()):
-                    key = signing.job_key(cluster.secret, cluster.job_id, self._membership.nonce)
-                    self.ranks.snapshots.identify(name, key)
-                case s.Obey():
-                    self.ranks.obey(action.decision, name)
-                case s.Spare():
-                    self._output.say("this node waits as a spare", once=True)
-                    self.ranks.post(n.Spare())
-                case s.Evict():
-                    self.ranks.post(n.Evicted())
-                case s.Say():
-                    self._output.say(action.text)
-                case s.Exit():
-                    self._status = action.status
-                case _:
-                    self._link.send(action)
+        latest = self._launcher.snapshots.latest
+        latest = latest and (latest[0], latest[1] + self._clock.behind_s)
+        return Reading(self._output.report, self._launcher.node.waited_s, latest)
+
+    def _ask(self, event: e.Event) -> list[a.Action]:
+        launcher, now = self._launcher, self._clock.now()
+        if isinstance(event, Renewed):
+            event = replace(event, at=event.at - self._clock.behind_s)
+        before, actions = launcher.parts, launcher.handle(event, now)
+        if self._trace:
+            self._trace.add(before, event, actions, now)
+        if launcher.report:
+            self._output.keep(launcher.report)
+        return actions
+
+    def _carry_out(self, action: a.Action) -> None:
+        match action:
+            case a.TellKeeper(message=m.Fence(until=until)):
+                self._workers.tell_keeper(action.worker, m.Fence(until + self._clock.behind_s))
+            case a.TellKeeper():
+                self._workers.tell_keeper(action.worker, action.message)
+            case a.TellProbes():
+                self._workers.tell_probes(action.worker, action.message)
+            case a.Fork():
+                self._workers.fork(action.worker)
+            case a.StartWorker():
+                self._start_worker(action)
+            case a.KillKeeper():
+                self._workers.give_up(action.worker, "stuck")
+            case a.Examine():
+                self._workers.examine(action.worker, action.wake)
+            case a.ReadExaminations():
+                self._workers.read_examinations()
+            case a.OpenAttempt(place=place):
+                if place.node_rank == 0:
+                    self._stores.open(place.attempt)
+                self._workers.count_oom_kills()
+                self._output.open_attempt(place)
+            case a.Store(do="prepare"):
+                self._stores.prepare()
+            case a.Store():
+                self._stores.close()
+            case a.Template():
+                self._template.obey(action)
+            case a.AnswerUser():
+                self._queries.answer(action.ranks)
+            case a.Say():
+                self._output.say(action.text, once=action.once)
+            case a.Show():
+                self._output.show(action.decision)
+            case _ if isinstance(action, a.ForSnapshots):
+                self._snapshots.carry_out(action)
+            case _ if not isinstance(action, a.Exit):
+                self._rendezvous.send(action)
+
+    def _start_worker(self, action: a.StartWorker) -> None:
+        spec, files = self._spec, self._output.rank_files[action.local_rank]
+        place, run_id = self._launcher.node.place, self._output.report.run_id
+        variables = rank_environment(spec, run_id, place, action.local_rank)
+        variables["TORCHELASTIC_ERROR_FILE"] = files.error
+        start = m.Start(
+            action.local_rank,
+            {os.fsencode(name): os.fsencode(value) for name, value in variables.items()},
+            os.fsencode(files.stdout),
+            os.fsencode(files.stderr),
+            os.fsencode(files.folder),
+            action.cold,
+            spec.cpus[action.local_rank] if spec.cpus else (),
+        )
+        self._workers.start(
+            action.worker, m.Resume(start) if action.in_place else start, files.error
+        )
 
     def _take_signals(self) -> None:
         for signum in self._signals.take():
             if signum == signal.SIGCHLD:
                 tree.reap()
             elif signum == signal.SIGTSTP:
-                self.ranks.workers.pause(True)
+                self._workers.pause(True)
                 os.kill(os.getpid(), signal.SIGSTOP)
-                self.ranks.workers.pause(False)
+                self._workers.pause(False)
             else:
-                self.ranks.post(n.Signalled(signum))
+                self._loop.post(e.Signalled(signum))
 
 
-def _metrics(host: str, port: int) -> Callable[[Output, Ranks], None]:
-    """Takes the port now. The result begins to serve."""
-    from regroup.report.metrics import Metrics, Reading  # It needs the extra.
-
-    metrics = Metrics(host, port)
-
-    def serve(output: Output, ranks: Ranks) -> None:
-        metrics.read = lambda: Reading(output.report, ranks.node.waited_s, ranks.snapshots.latest)
-
-    return serve
-
-
-def _member(spec: JobSpec, listeners: Listeners) -> assigning.Member:
+def _member(spec: JobSpec, listeners: Listeners) -> Member:
     host, cluster = socket.gethostname(), spec.cluster
     arguments = hashlib.sha256(ascii(spec.command[1:]).encode()).hexdigest()[:16]
-    return assigning.Member(
+    return Member(
         f"{os.getpid()}-{os.urandom(6).hex()}",
         host,
         os.getpid(),

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Sequence
 
-from regroup.agent.background import Errands
+from regroup.agent.background import Background
 from regroup.agent.logs import LogFolders, RankFiles, Teed
 from regroup.agent.tee import Tail, keep_filtered
 from regroup.core import config
@@ -34,8 +34,8 @@ class Output:
                 raise Refusal(
                     f"cannot write --report {spec.report}: {error.strerror}; name another file"
                 ) from error
-        self._console = Errands(self._copy, config.TEE_S if any(spec.logs.tee) else None)
-        self._disk = Errands()
+        self._console = Background(self._copy, config.TEE_S if any(spec.logs.tee) else None)
+        self._disk = Background()
         if spec.logs.directory is None and not self.folders.temporary:
             self.say(f"logs are in {self.folders.root}")
 
@@ -44,14 +44,14 @@ class Output:
             if lines[0] in self._said:
                 return
             self._said.add(lines[0])
-        self._console.add(lambda: self._show(lines))
+        self._console.submit(lambda: self._show(lines))
 
     def open_attempt(self, place: Place) -> None:
         self._first = place.first
         self.rank_files, teed, filtered = self.folders.name_attempt(place)
         for path in filtered:
-            self._console.add(functools.partial(keep_filtered, path, b"", self._complain))
-        self._console.add(lambda: self._follow(teed))
+            self._console.submit(functools.partial(keep_filtered, path, b"", self._complain))
+        self._console.submit(lambda: self._follow(teed))
 
     def show(self, decision: p.Decision) -> None:
         if isinstance(decision, p.StartAttempt):
@@ -64,11 +64,11 @@ class Output:
     def keep(self, report: Report) -> None:
         if report is not self.report:
             self.report = report
-            self._disk.add(self._write_report)
+            self._disk.submit(self._write_report)
 
     def close(self) -> None:
         self._disk.finish(config.FLUSH_OUTPUT_S)
-        self._console.add(lambda: self._follow([]))
+        self._console.submit(lambda: self._follow([]))
         self._console.finish(config.FLUSH_OUTPUT_S)
         self.folders.close()
 
@@ -79,13 +79,13 @@ class Output:
         culprit = ours_by_rank.get(-1 if incident.rank is None else incident.rank, RankFiles())
         if culprit.stderr not in ("", os.devnull):
             lines[-1] += f" Log: {culprit.stderr}"
-        self._console.add(lambda: self._follow([]))
+        self._console.submit(lambda: self._follow([]))
         self.say(*lines)
         if self._spec.mode == "run-path" and incident.kind == "exception":  # As @record would.
-            self._disk.add(lambda: self._write_error_file(culprit.error, incident))
+            self._disk.submit(lambda: self._write_error_file(culprit.error, incident))
         if verdict.then != "restart":
             ours = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
-            self._disk.add(lambda: self._write_error_file(ours, incident))
+            self._disk.submit(lambda: self._write_error_file(ours, incident))
 
     def _show(self, lines: Sequence[str]) -> None:
         with contextlib.suppress(OSError):  # With stderr gone, the report and the status remain.

@@ -1,104 +1,82 @@
-"""The agent's connections to the other agents of an attempt. Each carries messages one way.
+"""The agent's connections to the other launchers of an attempt. Each carries messages one way.
 
-A message goes only to the address of an assignment, and counts only with the job's sign for this node.
+A message counts only once, and only with the job's signature for this node.
 """
 
 import contextlib
 import functools
 import socket
-from collections import deque
-from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from regroup.agent.event_loop import EventLoop
-from regroup.core.job.assigning import Assignments
+from regroup.core.events import PeerLost
 from regroup.core.wire import signing
-from regroup.core.wire.peers import Body, PeerMessage, Signed
+from regroup.core.wire.peers import PeerMessage, Signed
+from regroup.core.wire.rendezvous import Ignored
 from regroup.process import sockets
 from regroup.process.channel import MAX_MESSAGE, Channel, decoder
 
-_GREETING = 2048  # Bytes that are read from a connection before it has shown a sign.
+_GREETING = 2048  # Bytes that are read from a connection before it has shown a signature.
 _MAX_UNKNOWN = 4096
 
 
 class Peers:
-    def __init__(
-        self,
-        listener: socket.socket | None,
-        silence_s: float,
-        board: EventLoop,
-        deliver: Callable[[PeerMessage], None],
-        on_broken: Callable[[], None],
-        on_stranger: Callable[[], None],
-    ) -> None:
+    def __init__(self, listener: socket.socket | None, silence_s: float, loop: EventLoop) -> None:
         self._silence_s = silence_s
-        self._board = board
-        self._deliver = deliver
-        self._on_broken = on_broken
-        self._on_stranger = on_stranger
+        self._loop = loop
         self._name, self._key, self._attempt = "", b"", -1
-        self._addresses: dict[str, tuple[str, int]] = {}
         self._outgoing: dict[str, Channel] = {}
-        self._incoming: dict[Channel, int] = {}  # With its attempt, once it has shown a sign.
+        self._incoming: dict[Channel, int] = {}  # With its attempt, once it has shown a signature.
         self._unknown: dict[Channel, None] = {}
         self._sent = 0
         self._heard: dict[str, int] = {}
-        self._due: deque[PeerMessage] = deque()
-        self._early: list[PeerMessage] = []  # From nodes that have begun the next attempt already.
         if listener:
             listener.setblocking(False)
-            board.watch(listener, functools.partial(self._accept, listener))
+            loop.watch(listener, functools.partial(self._accept, listener))
 
     def identify(self, name: str, key: bytes) -> None:
         self._name, self._key = name, key
 
-    def begin(self, attempt: int, assignments: Assignments) -> None:
-        self._attempt = attempt
-        self._addresses = {s.name: (s.member.address, s.member.peer_port) for s in assignments}
+    def reset(self, attempt: int) -> None:
         old = [channel for channel, its in self._incoming.items() if its < attempt]
         for channel in (*self._outgoing.values(), *old):
             self._close(channel)
-        self._outgoing = {}
+        self._attempt, self._outgoing = attempt, {}
 
-    def take_early(self) -> None:
-        early, self._early = self._early, []
-        for message in early:
-            self._take(message)
-
-    def send(self, node: str, state: str, body: Body | None) -> None:
-        if node != self._name and node not in self._outgoing:
-            self._dial(node)
+    def send(self, node: str, address: tuple[str, int], message: PeerMessage) -> None:
+        if node not in self._outgoing:
+            try:
+                self._outgoing[node] = self._dial(*address)
+            except OSError:
+                self._lost()
+                return
+            self.send(node, address, PeerMessage(message.sender, message.attempt))
         self._sent += 1
-        message = PeerMessage(self._name, self._sent, self._attempt, state, body)
-        if node == self._name:
-            self._take(message)
-        elif channel := self._outgoing.get(node):
-            content = signing.sign(self._key, node, msgspec.msgpack.encode(message))
-            self._board.send(channel, Signed(content))
+        content = msgspec.msgpack.encode(replace(message, number=self._sent))
+        self._loop.send(self._outgoing[node], Signed(signing.sign(self._key, node, content)))
 
     def check(self) -> None:
         """TCP itself would try for a quarter of an hour."""
-        for channel in list(self._outgoing.values()):
+        for channel in self._outgoing.values():
             if not channel.ended and sockets.is_unanswered(channel.socket, self._silence_s):
-                self._board.close(channel)
-                self._on_broken()
+                self._loop.close(channel)
+                self._lost()
 
-    def _dial(self, node: str) -> None:
-        try:
-            family, address = _resolve(*self._addresses[node])
-            sock = socket.socket(family)
-        except OSError:
-            self._on_broken()
-            return
+    def _lost(self) -> None:
+        self._loop.post(PeerLost(self._attempt))
+
+    def _dial(self, host: str, port: int) -> Channel:
+        family, address = _resolve(host, port)
+        sock = socket.socket(family)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sockets.keep_alive(sock.fileno(), self._silence_s)
         sock.setblocking(False)
         sock.connect_ex(address)
-        channel = self._board.connect(sock, Signed, lambda *_: None, self._on_broken)
+        channel = self._loop.connect(sock, Signed, lambda *_: None, self._lost)
         channel.limit = 0
-        self._outgoing[node] = channel
-        self.send(node, "", None)
+        return channel
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -108,12 +86,10 @@ class Peers:
     def _greet(self, sock: socket.socket) -> None:
         def on_end() -> None:
             if channel in self._unknown:
-                self._on_stranger()
+                self._loop.post(Ignored())
             self._close(channel)
 
-        channel = self._board.connect(
-            sock, Signed, lambda signed, _: self._open(channel, signed), on_end
-        )
+        channel = self._loop.connect(sock, Signed, lambda it, _: self._open(channel, it), on_end)
         channel.limit = _GREETING
         self._unknown[channel] = None
         if len(self._unknown) > _MAX_UNKNOWN:
@@ -128,28 +104,17 @@ class Peers:
             self._close(channel)
         elif message is None or message.number <= self._heard.get(message.sender, 0):
             self._close(channel)
-            self._on_stranger()
+            self._loop.post(Ignored())
         else:
             self._unknown.pop(channel, None)
             channel.limit = MAX_MESSAGE
             self._incoming[channel], self._heard[message.sender] = message.attempt, message.number
-            self._take(message)
-
-    def _take(self, message: PeerMessage) -> None:
-        """One at a time and in order, also where taking one sends another to this node."""
-        if message.attempt > self._attempt:
-            self._early.append(message)
-        elif message.attempt == self._attempt and message.sender in self._addresses:
-            self._due.append(message)
-            if len(self._due) == 1:
-                while self._due:
-                    self._deliver(self._due[0])
-                    self._due.popleft()
+            self._loop.post(message)
 
     def _close(self, channel: Channel) -> None:
         self._incoming.pop(channel, None)
         self._unknown.pop(channel, None)
-        self._board.close(channel)
+        self._loop.close(channel)
 
 
 @functools.lru_cache(maxsize=_MAX_UNKNOWN)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from regroup.agent.event_loop import EventLoop
+from regroup.core import events as e
 from regroup.core import status
 from regroup.core.diagnosis.evidence import RankEvidence
-from regroup.core.node import state as n
 from regroup.core.report import Report
 from regroup.core.spec import JobSpec, Place
 from regroup.core.text import clip
@@ -21,16 +21,14 @@ class Queries:
     def __init__(
         self,
         spec: JobSpec,
-        board: EventLoop,
+        loop: EventLoop,
         report: Callable[[], Report],
         place: Callable[[], Place],
-        post: Callable[[n.Event], None],
     ) -> None:
         self._spec = spec
-        self._board = board
+        self._loop = loop
         self._report = report
         self._place = place
-        self._post = post
         self._started_at = time.monotonic()
         self._waiting: list[tuple[Channel, status.Query]] = []
 
@@ -39,7 +37,7 @@ class Queries:
             self._send_report(channel)
         elif query.ranks:
             self._waiting.append((channel, query))
-            self._post(n.Queried())
+            self._loop.post(e.Queried())
         else:
             self._answer(channel, ())
 
@@ -70,4 +68,4 @@ class Queries:
             ranks,
             place.node_rank if 0 <= place.attempt == report.attempts - 1 else None,
         )
-        self._board.send(channel, answer, files)
+        self._loop.send(channel, answer, files)

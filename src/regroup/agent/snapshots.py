@@ -1,186 +1,147 @@
-"""A node's snapshots: its custody, with the memory, peers and writers that carry it out."""
+"""Carries out the launcher's actions on snapshots: their memory, their directories and writers."""
 
+import contextlib
+import os
+import signal
 import socket
-import time
 from collections import defaultdict
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from regroup.agent.buffers import Buffers
-from regroup.agent.directories import Directories
+from regroup.agent.background import Background
 from regroup.agent.event_loop import EventLoop
 from regroup.agent.peers import Peers
-from regroup.agent.tally import Tally
 from regroup.agent.template import Template
-from regroup.agent.writers import Writers
-from regroup.core.snapshot import coordinator, node_snapshots
-from regroup.core.snapshot.manifest import Sharing
+from regroup.agent.workers import Workers
+from regroup.core import actions as a
+from regroup.core import config
+from regroup.core import events as e
+from regroup.core.errors import StateError
+from regroup.core.snapshot.placement import BufferId
+from regroup.core.spec import JobSpec
+from regroup.core.text import one_line
 from regroup.core.wire import messages as m
-from regroup.core.wire import peers, signing
-from regroup.core.wire import protocol as p
+from regroup.core.wire import signing
+from regroup.core.wire.peers import CHUNK_BYTES, PeerMessage
+from regroup.core.wire.snapshots import WriterLost
+from regroup.process import linux, lock, memory
+from regroup.process.channel import Channel, close_all
 
 
 class Snapshots:
     def __init__(
         self,
+        spec: JobSpec,
         listener: socket.socket | None,
-        silence_s: float,
         template: Template,
-        board: EventLoop,
-        tell_rank: Callable[[int, m.ToProbe], None],
-        say: Callable[[str], None],
-        now: Callable[[], float],
-        on_broken: Callable[[], None],
-        on_stranger: Callable[[], None],
+        loop: EventLoop,
+        workers: Workers,
     ) -> None:
-        self._alone = listener is None
-        self._tell_rank = tell_rank
-        self._on_broken = on_broken
-        self._peers = Peers(listener, silence_s, board, self._take, self._cut_off, on_stranger)
-        self._tally = Tally(self._peers.send, self._commit, self._counted, say, now)
-        self._writers = Writers(template, board, self._to_coordinator)
-        self._directories = Directories(board)
-        self._shelves: defaultdict[str, Buffers] = defaultdict(Buffers)
-        self._custody = node_snapshots.Custody()
-        self._attempt = -1
-        self._job = ""
-        self.latest: tuple[int, float] | None = None  # A whole step, and when it became so.
+        self._cluster = spec.cluster
+        self._template = template
+        self._loop = loop
+        self._workers = workers
+        self._peers = Peers(listener, config.OUT_OF_REACH * spec.cluster.node_timeout_s, loop)
+        self._buffers = defaultdict[BufferId, int](lambda: linux.memfd("regroup-snapshot"))
+        self._writers: dict[str, Channel] = {}
+        self._writer_pids: dict[Channel, int] = {}
+        self._disk = Background()
+        self._locks: dict[bytes, int] = {}  # By real path.
+        self._job = self._node = ""
 
-    @property
-    def writing(self) -> bool:
-        return self._tally.writing
-
-    def identify(self, name: str, key: bytes) -> None:
-        self._job = signing.sign(key, "directory", b"").hex()
-        self._peers.identify(name, key)
-
-    def begin(self, start: p.StartAttempt, index: int | None) -> None:
-        """`index` is this node's assignment."""
-        if not self._alone:  # The last attempt's connections go, and what was on its way with them.
-            self._writers.disown()
-        wants = [
-            (node, state, want)
-            for state in {*self._shelves, *start.kept}
-            if index is not None
-            for node, want in self._shelves[state].begin(
-                start.kept.get(state), start.assignments, index
-            )
-        ]
-        self._attempt = start.attempt
-        self._custody = new = node_snapshots.begin(
-            start, index, frozenset(want[1] for want in wants)
-        )
-        self._peers.begin(start.attempt, new.assignments)
-        self._tally.begin(new.assignments if index == 0 else (), new.first, anew=not self._alone)
-        self._peers.take_early()
-        for want in wants:
-            self._peers.send(*want)
-
-    def check_peers(self) -> None:
-        self._peers.check()
-
-    def report(self) -> dict[str, coordinator.Whole]:
-        self._custody, wholes = node_snapshots.report(self._custody)
-        return wholes
-
-    def tell(self, event: node_snapshots.Event) -> None:
-        if isinstance(event, node_snapshots.FromRank) and isinstance(event.word, coordinator.Open):
-            self._open(event, event.word.directory)
-        else:
-            self._decide(event)
-
-    def _open(self, event: node_snapshots.FromRank, directory: bytes) -> None:
-        attempt = self._attempt
-
-        def claimed(refusal: str) -> None:
-            if attempt != self._attempt:
-                return
-            if refusal:
-                local_rank = event.rank - self._custody.assignment.first
-                self._tell_rank(local_rank, m.Granted(event.state, refusal=refusal))
-            else:
-                self._decide(event)
-
-        self._directories.claim(event.state, directory, self._job, claimed)
-
-    def _decide(self, event: node_snapshots.Event) -> None:
-        self._custody, actions = node_snapshots.decide(self._custody, event)
-        for action in actions:
-            self._carry_out(action)
-
-    def _carry_out(self, action: node_snapshots.Action) -> None:
+    def carry_out(self, action: a.ForSnapshots) -> None:
         match action:
-            case node_snapshots.ToBuddy(state=state, relay=relay):
-                if action.copy_of:
-                    relay = replace(relay, copy=self._shelves[state].small_part(*action.copy_of))
-                self._peers.send(action.node, state, relay)
-            case node_snapshots.ToCoordinator():
-                self._to_coordinator(action.state, action.event)
-            case node_snapshots.KeepCopy():
-                self._shelves[action.state].keep_copy(action.local_rank, action.buffer, action.copy)
-            case node_snapshots.Advance():
-                self.latest = action.step, time.monotonic()
-                self._shelves[action.state].drop_fetched()
-            case node_snapshots.TellRank(state=state, local_rank=local_rank):
-                opened = self._opened(state, local_rank) if action.opens else None
-                self._tell_rank(local_rank, m.Granted(state, action.grant, opened))
-            case node_snapshots.FailAttempt():
-                self._on_broken()
-            case coordinator.Abandon():
-                self._tally.hear("", action)
+            case a.SendToPeer():
+                self._peers.send(action.node, action.address, self._attached(action))
+            case a.FillBuffer():
+                os.ftruncate(self._buffers[action.buffer], action.size)
+                os.pwrite(self._buffers[action.buffer], action.data, action.offset)
+            case a.FreeBuffers():
+                close_all(
+                    [self._buffers.pop(one) for one in action.buffers if one in self._buffers]
+                )
+            case a.GiveBuffers():
+                self._give(action)
+            case a.TellWriter():
+                self._tell_writer(action)
+            case a.KillWriter():
+                self._kill_writer(action.state)
+            case a.LockDirectory(directory=directory):
+                self._disk.submit(lambda: self._loop.post_from_thread(self._lock(directory)))
+            case a.Identify():
+                key = signing.job_key(self._cluster.secret, self._cluster.job_id, action.nonce)
+                self._job = signing.sign(key, "directory", b"").hex()
+                self._node = signing.sign(key, action.node, b"").hex()
+                self._peers.identify(action.node, key)
+            case a.ResetPeers():
+                self._peers.reset(action.attempt)
+            case a.CheckPeers():
+                self._peers.check()
 
-    def _take(self, message: peers.PeerMessage) -> None:
-        state, body = message.state, message.body
-        match body:
-            case None:
-                pass
-            case peers.Relay():
-                self._decide(node_snapshots.Relayed(state, body))
-            case coordinator.Tell():
-                self._decide(node_snapshots.Granted(state, body.rank, body.grant))
-            case coordinator.Write():
-                self._write(state, body)
-            case peers.Want():
-                self._peers.send(message.sender, state, self._shelves[state].serve(body))
-            case peers.Chunk():
-                if want := self._shelves[state].take(body):
-                    self._peers.send(message.sender, state, want)
-                elif self._shelves[state].is_complete:
-                    self._decide(node_snapshots.Fetched(state))
-            case _:
-                self._tally.hear(state, body)
+    def _path(self, buffer: BufferId) -> str:
+        return memory.path_of(self._buffers[buffer])
 
-    def _counted(self, state: str, whole: coordinator.Whole) -> None:
-        self._decide(node_snapshots.Counted(state, whole))
+    def _attached(self, send: a.SendToPeer) -> PeerMessage:
+        if send.attach is None:
+            return send.message
+        fd = self._buffers[send.attach]
+        if send.offset is None:
+            data = memory.small_part(fd)
+            return replace(send.message, data=data, size=len(data))
+        data = os.pread(fd, CHUNK_BYTES, send.offset)
+        return replace(send.message, data=data, size=os.fstat(fd).st_size)
 
-    def _cut_off(self) -> None:
-        self._decide(node_snapshots.Disconnected(self.writing))
-
-    def _to_coordinator(self, state: str, event: peers.ToCoordinator) -> None:
-        if self._custody.assignments:
-            self._peers.send(self._custody.assignments[0].name, state, event)
-
-    def _opened(self, state: str, local_rank: int) -> m.Opened:
-        shelf, ours = self._shelves[state], self._custody
-        sharing = Sharing(
-            local_rank, ours.assignment.member.nproc, ours.index, len(ours.assignments)
+    def _give(self, give: a.GiveBuffers) -> None:
+        state, rank = give.granted.state, give.sharing.index
+        own = (
+            self._path(BufferId(state, "own", rank, 0)),
+            self._path(BufferId(state, "own", rank, 1)),
         )
-        buffers = shelf.path(local_rank, 0), shelf.path(local_rank, 1)
-        return m.Opened(buffers, sharing, *shelf.shares())
+        shares = tuple(m.Share(of, self._path(buffer), full) for of, buffer, full in give.shares)
+        opened = m.Opened(give.attempt, own, give.sharing, shares, give.world_size)
+        self._workers.tell_probes(give.worker, replace(give.granted, opened=opened))
 
-    @property
-    def _draft(self) -> str:
-        return "writer" if self._alone else f"{self._job[:8]}_{self._attempt}"
+    def _tell_writer(self, tell: a.TellWriter) -> None:
+        whole, place = tell.write.whole, tell.place
+        # No writer of another attempt may have the same draft. On one node a write can span them.
+        draft = f"{self._job[:8]}_{place.attempt}" if place.nodes > 1 else self._node[:8]
+        order: m.ToWriter
+        if tell.commit:
+            order = m.CommitShares(tell.commit, draft)
+        else:
+            own = (BufferId(whole.name.state, "own", i, whole.buffer) for i in range(tell.ranks))
+            order = m.WriteShares(tell.write, draft, place.first, tuple(map(self._path, own)))
+        self._loop.send(self._writer(whole.name.state), order)
 
-    def _write(self, state: str, write: coordinator.Write) -> None:
-        assignment, shelf = self._custody.assignment, self._shelves[state]
-        buffers = tuple(
-            shelf.path(rank, write.whole.buffer) for rank in range(assignment.member.nproc)
-        )
-        write = self._directories.here(state, write)
-        self._writers.order(state, m.WriteShares(write, self._draft, assignment.first, buffers))
+    def _writer(self, state: str) -> Channel:
+        def on_message(message: m.FromWriter, descriptors: list[int]) -> None:
+            if isinstance(message, m.Working):
+                self._writer_pids[channel] = message.pid
+            self._loop.post(e.FromWriter(state, message))
 
-    def _commit(self, state: str, commit: coordinator.Commit) -> None:
-        commit = replace(commit, write=self._directories.here(state, commit.write))
-        self._writers.order(state, m.CommitShares(commit, self._draft))
+        def on_end() -> None:
+            self._writer_pids.pop(self._writers.pop(state), None)
+            self._loop.post(e.FromWriter(state, WriterLost()))
+
+        if state not in self._writers:
+            sock = self._template.fork(m.ForkWriter())
+            self._writers[state] = self._loop.connect(sock, m.FromWriter, on_message, on_end)
+        channel = self._writers[state]
+        return channel
+
+    def _kill_writer(self, state: str) -> None:
+        if channel := self._writers.pop(state, None):
+            if pid := self._writer_pids.pop(channel, None):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self._loop.close(channel)
+
+    def _lock(self, directory: bytes) -> e.DirectoryLocked:
+        try:
+            real = os.path.realpath(directory)
+            held = self._locks.get(real) or lock.acquire(os.fsdecode(real), self._job)
+        except (StateError, OSError, ValueError) as error:
+            return e.DirectoryLocked(directory, one_line(str(error)))
+        if held is not None:  # Else another node has it, and this one asks again next time.
+            self._locks[real] = held
+        return e.DirectoryLocked(directory)

@@ -2,11 +2,11 @@
 
 import socket
 from collections import deque
-from collections.abc import Callable
 
 from regroup.agent import ports
 from regroup.agent.event_loop import EventLoop
 from regroup.agent.template import Template
+from regroup.core.events import StoreBound, StoreDied
 from regroup.core.spec import JobSpec
 from regroup.core.wire import messages as m
 from regroup.process.channel import Channel
@@ -20,17 +20,17 @@ class Stores:
         spec: JobSpec,
         first: socket.socket,
         template: Template,
-        board: EventLoop,
-        on_lost: Callable[[], None],
+        loop: EventLoop,
     ) -> None:
         self._spec = spec
         self._listener = first  # The next store's.
         self._template = template
-        self._board = board
-        self._on_lost = on_lost
+        self._loop = loop
+        self._attempt = -1
         self._recent: deque[int] = deque(maxlen=_RECENT_PORTS)
         self._next: Channel | None = None
         self._current: Channel | None = None
+        loop.post(StoreBound(self.next_port))
 
     @property
     def next_port(self) -> int:
@@ -38,22 +38,21 @@ class Stores:
 
     def prepare(self) -> Channel:
         if self._next is None or self._next.ended:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                self._template.order(m.ForkStore(), [theirs.fileno(), self._listener.fileno()])
-            self._next = self._board.connect(ours, m.Forked, lambda *_: None, self._ended)
+            ours = self._template.fork(m.ForkStore(), self._listener)
+            self._next = self._loop.connect(ours, m.Forked, lambda *_: None, self._ended)
         return self._next
 
-    def open(self) -> None:
+    def open(self, attempt: int) -> None:
         """Make the next store the current one."""
-        self._current, self._next = self.prepare(), None
+        self._current, self._next, self._attempt = self.prepare(), None, attempt
         self._recent.append(self.next_port)
         with self._listener:
             self._listener = self._listen()
+        self._loop.post(StoreBound(self.next_port))
 
     def close(self) -> None:
         if self._current:
-            self._board.close(self._current)
+            self._loop.close(self._current)
             self._current = None
 
     def _listen(self) -> socket.socket:
@@ -66,4 +65,4 @@ class Stores:
 
     def _ended(self) -> None:
         if self._current and self._current.ended:
-            self._on_lost()
+            self._loop.post(StoreDied(self._attempt))

@@ -5,14 +5,14 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
 
 from regroup.agent.event_loop import EventLoop
+from regroup.core import actions as a
+from regroup.core.events import TemplateDied
 from regroup.core.spec import JobSpec
 from regroup.core.wire import messages as m
 from regroup.process.signals import SHIELDED
 
-_TRIES = 3  # To replace one that had loaded.
 # `-c` puts the current folder first on the path, where a script's own modules may lie.
 _PROGRAM = (
     "import sys; sys.path[:1] = sys.path[:1] if sys.path[0] else [];"
@@ -21,35 +21,40 @@ _PROGRAM = (
 
 
 class Template:
-    """Starts the process, and starts it anew if it has died."""
-
-    def __init__(
-        self,
-        spec: JobSpec,
-        address: str,
-        board: EventLoop,
-        post: Callable[[m.FromTemplate], None],
-    ) -> None:
+    def __init__(self, spec: JobSpec, address: str, loop: EventLoop) -> None:
         self._spec = spec
-        self._board = board
-        self._post = post
+        self._loop = loop
         preload = () if spec.cold else spec.preload
         restarts = spec.max_restarts > 0
         learn = spec.learn and restarts
         load = m.Load(address, spec.mode, spec.python, preload, learn, spec.unkillable_s, restarts)
         self._standing: list[m.ToTemplate] = [load]  # For every template.
-        self._tries = 0
         self._start()
 
-    def order(self, message: m.ToTemplate, descriptors: Sequence[int] = ()) -> None:
-        self._board.drain(self._channel)
-        if isinstance(message, m.RemoveAtEnd):
-            self._standing.append(message)
-        self._board.send(self._channel, message, tuple(descriptors))
+    def obey(self, action: a.Template) -> None:
+        if action.do == "ping":
+            self._loop.send(self._channel, m.Ping())
+        elif action.do == "start" and self._channel.ended:
+            self._start()
+        elif action.do == "kill" and not self._channel.ended:
+            self.process.kill()
+
+    def remove_at_end(self, folder: str) -> None:
+        self._standing.append(m.RemoveAtEnd(os.fsencode(folder)))
+        self._loop.send(self._channel, self._standing[-1])
+
+    def fork(self, order: m.ToTemplate, *sockets: socket.socket) -> socket.socket:
+        """Returns our end of the fork's channel, which takes orders before the fork has happened."""
+        self._loop.drain(self._channel)
+        if self._channel.ended:  # The launcher has yet to hear of that.
+            self._start()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._loop.send(self._channel, order, tuple(s.fileno() for s in (theirs, *sockets)))
+        return ours
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
-        self._answered = False
         command = [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid())]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)  # It inherits the shield.
         try:
@@ -62,19 +67,9 @@ class Template:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
-        self._channel = self._board.connect(ours, m.FromTemplate, self._heard, self._ended)
+        post = self._loop.post
+        self._channel = self._loop.connect(
+            ours, m.FromTemplate, lambda message, _: post(message), lambda: post(TemplateDied())
+        )
         for message in self._standing:
-            self._board.send(self._channel, message)
-
-    def _heard(self, message: m.FromTemplate, descriptors: list[int]) -> None:
-        self._tries = _TRIES if isinstance(message, m.Loaded) else 0
-        self._answered = True
-        self._post(message)
-
-    def _ended(self) -> None:
-        if self._tries:
-            self._tries -= 1
-            self._start()  # Now, so that the next restart need not wait for its import.
-        elif not self._answered:
-            reason = "the process that imports torch died; does `python -c 'import torch'` work?"
-            self._post(m.LoadFailed(reason, 1))
+            self._loop.send(self._channel, message)

@@ -5,18 +5,20 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass, field
+from typing import Literal
 
 from msgspec.structs import replace
 
-from regroup.agent.background import within
+from regroup.agent.background import Background
 from regroup.agent.event_loop import EventLoop
 from regroup.agent.examine import Examination
 from regroup.agent.template import Template
 from regroup.core import config
+from regroup.core import events as e
 from regroup.core.diagnosis import stacks
 from regroup.core.diagnosis.evidence import Death, Diagnostics, Raised
-from regroup.core.node import state as n
 from regroup.core.status import Query
 from regroup.core.text import MAX_TRACEBACK, clip
 from regroup.core.wire import messages as m
@@ -44,7 +46,6 @@ class _Worker:
     dumps: int | None = None  # The newest probe's file for stack dumps.
     explained: bool = False  # A probe has told why the script ended.
     dead: bool = False
-    oom_kills: int = 0
     error_file: str = ""
 
 
@@ -53,39 +54,37 @@ class Workers:
         self,
         listener: socket.socket,
         template: Template,
-        board: EventLoop,
-        post: Callable[[n.Event], None],
+        loop: EventLoop,
         on_query: Callable[[Channel, Query], None],
     ) -> None:
         self._on_query = on_query
         self._examinations: list[tuple[int, Examination]] = []
         self._listener = listener
         self._template = template
-        self._board = board
-        self._post = post
+        self._loop = loop
         self._workers: dict[int, _Worker] = {}
+        self._disk = Background()
         self._read_again_at = 0.0
+        self._oom_kills = 0
         listener.setblocking(False)
-        board.watch(listener, self._accept)
+        loop.watch(listener, self._accept)
 
     def fork(self, number: int) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._template.order(m.ForkWorker(number), [theirs.fileno()])
-        keeper = self._board.connect(
-            ours,
+        keeper = self._loop.connect(
+            self._template.fork(m.ForkWorker(number)),
             m.FromKeeper,
             lambda message, _: self._from_keeper(number, message),
-            lambda: self.give_up(number),
+            lambda: self.give_up(number, "killed"),
         )
         self._workers[number] = _Worker(keeper)
 
-    def start(
-        self, number: int, order: m.Start | m.Resume, error_file: str, oom_kills: int
-    ) -> None:
+    def count_oom_kills(self) -> None:
+        """As an attempt begins."""
+        self._oom_kills = linux.oom_kills()
+
+    def start(self, number: int, order: m.Start | m.Resume, error_file: str) -> None:
         if worker := self._workers.get(number):
-            worker.error_file, worker.oom_kills = error_file, oom_kills
-            worker.explained = False
+            worker.error_file, worker.explained = error_file, False
             if isinstance(order, m.Resume):
                 self.tell_probes(number, order)
             else:
@@ -93,13 +92,13 @@ class Workers:
 
     def tell_keeper(self, number: int, message: m.ToKeeper) -> None:
         if worker := self._workers.get(number):
-            self._board.send(worker.keeper, message)
+            self._loop.send(worker.keeper, message)
 
     def tell_probes(self, number: int, message: m.ToProbe) -> None:
         for probe in self._workers[number].probes if number in self._workers else ():
             if isinstance(message, m.Abort):
                 probe.page.set()  # This needs no GIL, and the probe may not get it.
-            self._board.send(probe.channel, message)
+            self._loop.send(probe.channel, message)
 
     def examine(self, number: int, wake: bool) -> None:
         worker = self._workers.get(number)
@@ -108,26 +107,26 @@ class Workers:
             examination = Examination(probe.pid, probe.thread, worker.dumps, wake)
             self._examinations.append((number, examination))
 
-    def read_examinations(self) -> n.Examinations:
+    def read_examinations(self) -> None:
         examinations, self._examinations = self._examinations, []
-        return n.Examinations({number: examination.read() for number, examination in examinations})
+        self._loop.post(e.Examinations({number: one.read() for number, one in examinations}))
 
     def pause(self, paused: bool) -> None:
         for number in self._workers:
             self.tell_keeper(number, m.Pause(paused))
 
-    def give_up(self, number: int) -> None:
+    def give_up(self, number: int, why: Literal["killed", "stuck"]) -> None:
         """The keeper died or does not answer. What it kept has fallen, or will fall, to us."""
         worker = self._workers.get(number)
         if worker is None:
             return
         if not worker.dead:
-            death = Death(-signal.SIGKILL, time.monotonic(), keeper_lost=True)
-            self._post(n.FromWorker(number, m.Died(death)))
+            death = Death(-signal.SIGKILL, time.monotonic(), keeper=why)
+            self._loop.post(e.FromWorker(number, m.Died(death)))
         self._forget(number)
         others = {worker.keeper_pid for worker in self._workers.values()}
         stuck = tree.kill_strays(worker.keeper_pid, {self._template.process.pid, *others})
-        self._post(n.FromWorker(number, m.Swept(stuck)))
+        self._loop.post(e.FromWorker(number, m.Swept(stuck)))
 
     def _from_keeper(self, number: int, message: m.FromKeeper) -> None:
         worker = self._workers[number]
@@ -138,39 +137,42 @@ class Workers:
                 message = m.Died(self._complete(number, worker, message.death))
             case m.Swept():
                 self._forget(number)
-        self._post(n.FromWorker(number, message))
+        self._loop.post(e.FromWorker(number, message))
 
     def _complete(self, number: int, worker: _Worker, death: Death) -> Death:
         """Add what the rank left behind, and let its last words go ahead of its death."""
         worker.dead = True
         self._accept()
         for probe in list(worker.probes):
-            self._board.drain(probe.channel)
+            self._loop.drain(probe.channel)
         if death.status == 0:
             return death
         if not worker.explained and (raised := self._recorded(worker.error_file, death.at)):
             status = death.status if death.status > 0 else None
-            self._post(n.FromWorker(number, m.Reported(Diagnostics(raised=raised, status=status))))
+            self._loop.post(
+                e.FromWorker(number, m.Reported(Diagnostics(raised=raised, status=status)))
+            )
         dump = b"" if worker.dumps is None else _tail(worker.dumps)
         crash = dump.decode(errors="replace").partition("Fatal Python error")[2]
         stack = stacks.show(stacks.read_dump(crash, current=True))
-        out_of_memory = death.status == -signal.SIGKILL and linux.oom_kills() > worker.oom_kills
+        out_of_memory = death.status == -signal.SIGKILL and linux.oom_kills() > self._oom_kills
         return replace(death, stack=clip(stack, MAX_TRACEBACK), out_of_memory=out_of_memory)
 
     def _recorded(self, path: str, at: float) -> Raised | None:
         """A file server that does not answer holds the loop up once, however many ranks die."""
         if not path or time.monotonic() < self._read_again_at:
             return None
-        answer = within(config.ERROR_FILE_S, lambda: [read_error_file(path, at)])
-        if answer is None:
+        try:
+            return self._disk.submit(lambda: read_error_file(path, at)).result(config.ERROR_FILE_S)
+        except futures.TimeoutError:
             self._read_again_at = time.monotonic() + config.ERROR_FILE_AGAIN_S
-        return answer[0] if answer else None
+            return None
 
     def _forget(self, number: int) -> None:
         worker = self._workers.pop(number)
-        self._board.close(worker.keeper)
+        self._loop.close(worker.keeper)
         for probe in worker.probes:
-            self._board.close(probe.channel)
+            self._loop.close(probe.channel)
             probe.page.close()
         close_all([] if worker.dumps is None else [worker.dumps])
 
@@ -195,7 +197,7 @@ class Workers:
             if not known:
                 if not isinstance(message, m.Attached) or message.worker not in self._workers:
                     close_all(descriptors)
-                    self._board.close(channel)
+                    self._loop.close(channel)
                     return
                 worker = self._workers[message.worker]
                 probe = _Probe(channel, message.pid, message.thread, FlagPage(descriptors[0]))
@@ -206,16 +208,16 @@ class Workers:
             number, worker, _ = known[0]
             if isinstance(message, m.Reported):
                 worker.explained = bool(message.diagnostics.raised and message.diagnostics.status)
-            self._post(n.FromWorker(number, message))
+            self._loop.post(e.FromWorker(number, message))
 
         def on_end() -> None:
             for number, worker, probe in known:
                 worker.probes.remove(probe)
                 probe.page.close()
-                self._post(n.FromWorker(number, n.Detached(probe.pid)))
+                self._loop.post(e.FromWorker(number, e.Detached(probe.pid)))
 
-        channel = self._board.connect(sock, m.FromProbe | Query, on_message, on_end)
-        self._board.drain(channel)
+        channel = self._loop.connect(sock, m.FromProbe | Query, on_message, on_end)
+        self._loop.drain(channel)
 
 
 def _tail(fd: int) -> bytes:

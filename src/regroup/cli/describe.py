@@ -90,6 +90,7 @@ def describe(
         cpus=_cpus(flags.numa_binding, nproc),
         logs=_logs(flags, nproc, variables, notices),
         report=os.path.abspath(flags.report) if flags.report else None,
+        trace=os.path.abspath(flags.trace) if flags.trace else None,
         metrics=_metrics(flags.metrics_port) if flags.metrics_port is not None else None,
         faults=tuple(_fault(text, most_ranks) for text in flags.inject or []),
         cluster=meeting.cluster,

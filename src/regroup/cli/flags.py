@@ -53,6 +53,7 @@ _TORCHRUN: list[tuple[str, str, dict[str, Any]]] = [
 ]
 _OURS: list[tuple[str, str, dict[str, Any]]] = [
     ("--report", "keep a JSON report in this file", {"metavar": "FILE"}),
+    ("--trace", "keep this launcher's events and actions in this file", {"metavar": "FILE"}),
     (
         "--hang-timeout",
         "how long ranks may wait for another (default: their group's own timeout)",

@@ -6,7 +6,7 @@ What users can set has its default in `spec`.
 # Leases, in node timeouts.
 RENEW_EVERY = 0.2  # Three renewals can fail before the fence.
 FENCE = 0.9  # Ranks are killed before their node's lease has run out.
-FENCE_BACKSTOP = 0.95  # The launcher kills those whose keeper has not.
+FENCE_SLACK = 0.05  # For a keeper to answer then, before the launcher does it in its place.
 BLIND = 0.5  # A node that could not look for so long may have been cut off along with the others.
 RIVAL = 1.5  # A launcher with a taken --node-rank waits for its predecessor's lease to run out.
 OUT_OF_REACH = 3.0  # A node gives up on the back end, or on a peer. By then it has been dropped.
@@ -93,7 +93,7 @@ ABORT_GROUP_S = 10.0  # For a backend's own abort, which is then left behind on 
 ABANDONED_CALLS_S = 1.0  # At the exit, which a thread that is still inside torch would crash.
 GROUP_BUILDER_S = 0.5  # For a thread that was building a group to see its store closed.
 SWALLOWED_S = 1.0  # A script that runs on so long after an abort has caught it.
-ABORT_LOST_S = 0.5  # An exception that the main thread has not taken by then is raised again.
+ABORT_LOST_S = 0.5  # A rank that has not answered by then is stuck in Gloo, and kills itself.
 ARRIVALS_S = 0.3  # For the other ranks to reach the collective that has broken this one.
 VERDICT_S = 10.0  # A rank that Gloo is ending stays so long, for its evidence to be taken.
 GLOO_FIND_S = 0.25  # For Gloo's new thread to name itself and begin to poll.
@@ -114,6 +114,7 @@ MAX_BETWEEN_SAVES_S = 600.0  # The most that the loss of all nodes costs, if the
 WRITER_PROGRESS_S = 1.0  # How often a writer says that it is getting on.
 DISK_NOTICE_S = 30.0  # A working file server is seldom silent for so long.
 DISK_S = 600.0  # It may be failing over, which takes minutes.
+DISK_AFTER_STOP_S = 30.0  # The same after a stop signal, unless --shutdown-timeout is longer.
 SETTLE_S = 1800.0  # For the last checkpoint, however steadily it is written.
 GRANT_S = 3600.0  # For the other ranks' votes, which may follow a long validation.
 SIGN_LOCK_S = 0.2  # Between a node's taking a directory's lock and its writing whose it is.

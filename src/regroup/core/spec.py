@@ -103,6 +103,7 @@ class JobSpec(Record, frozen=True):
     cpus: tuple[tuple[int, ...], ...] | None = None  # One set for each rank: --numa-binding.
     logs: LogSpec = LogSpec()
     report: str | None = None
+    trace: str | None = None
     metrics: tuple[str, int] | None = None
     faults: tuple[Fault, ...] = ()
     cluster: ClusterSpec = ClusterSpec()

@@ -11,7 +11,7 @@ from regroup.core.diagnosis.waits import wait_snapshot_of
 from regroup.core.wire.record import Record
 
 
-class Query(Record, frozen=True):
+class Query(Record, frozen=True, tag="command.query"):
     ranks: bool = False
     stacks: bool = False
     report: bool = False  # It comes as a file beside the answer, since it can outgrow any message.

@@ -1,7 +1,7 @@
 """The keeper: one worker's parent, which outlasts every descendant of that worker.
 
 It passes signals on, reports the worker's death, and then sweeps: SIGTERM for all that is left,
-and SIGKILL a little later. If the agent goes, or lets its Fence run out, it kills all at once.
+and SIGKILL a little later. If the agent goes, or the node's fence comes, it kills all at once.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ import psutil
 
 from regroup.core import config
 from regroup.core.diagnosis.evidence import Death
+from regroup.core.member.fence import Countdown
 from regroup.core.spec import WARNINGS
 from regroup.core.wire import messages as m
 from regroup.process import linux, signals, tree
@@ -54,34 +55,6 @@ def fork_worker(
     return start
 
 
-class _Hold:
-    """A deadline that does not run while this process, or the job, is suspended."""
-
-    def __init__(self) -> None:
-        self.paused = False
-        self._until = self._seen_at = math.inf
-
-    @property
-    def wake_at(self) -> float:
-        return min(self._seen_at + config.KEEPER_WAKE_S, math.inf if self.paused else self._until)
-
-    def renew(self, until: float, now: float) -> None:
-        self._until = until if self._until == math.inf else max(self._until, until)
-        self._seen_at = min(self._seen_at, now)
-
-    def is_over(self, now: float) -> bool:
-        """True once."""
-        if self._until == math.inf:
-            return False
-        slept_s, self._seen_at = now - self._seen_at, now
-        if self.paused or slept_s > 2 * config.KEEPER_WAKE_S:
-            self._until += slept_s
-        if now < self._until:
-            return False
-        self._until = self._seen_at = math.inf
-        return True
-
-
 class Keeper:
     def __init__(self, agent: Channel, worker: int, gate: Channel, unkillable_s: float) -> None:
         self._agent = agent
@@ -97,8 +70,8 @@ class Keeper:
         self._kill_at = math.inf
         self._give_up_at = math.inf
         self._warnings: list[tuple[float, m.Warn]] = []
-        self._hold = _Hold()
-        self._fenced = False
+        self._fence = Countdown()
+        self._fenced = self._paused = False
         self._cards = Cards()
 
     def run(self) -> NoReturn:
@@ -131,10 +104,16 @@ class Keeper:
                 if not self._worker_gone:
                     self._agent.send(m.Died(Death(-signal.SIGKILL, now)))
                 return tree.describe(tree.descendants())
-            if self._hold.is_over(now):
-                self._fenced = True
+            self._fence = self._fence.at(now, self._paused)
+            if now >= self._fence.until:
+                self._fence, self._fenced = Countdown(), True
                 self._obey(m.Kill(everything=True), now)
-            wake_at = min(self._hold.wake_at, self._sweep(now), self._warn(now), self._give_up_at)
+            wake_at = min(
+                self._fence.wake_at(self._paused),
+                self._sweep(now),
+                self._warn(now),
+                self._give_up_at,
+            )
             if not self._gate.ended:
                 poll.register(self._gate, select.POLLIN | select.POLLOUT * self._gate.backlog)
             ready = dict(poll.poll(None if wake_at == math.inf else max(wake_at - now, 0) * 1000))
@@ -184,9 +163,11 @@ class Keeper:
             case m.WatchCards():
                 self._cards.watch(order.uuids)
             case m.Fence():
-                self._hold.renew(order.until, now)
+                self._fence = self._fence.renewed(order.until, now)
+            case m.Ping():
+                self._agent.send(m.Pong())
             case m.Pause():
-                self._hold.paused = order.paused
+                self._paused = order.paused
                 # SIGTSTP would be discarded: the worker's process group counts as orphaned.
                 tree.send(tree.descendants(), signal.SIGSTOP if order.paused else signal.SIGCONT)
 

@@ -12,7 +12,7 @@ from regroup.core.errors import StateError
 _NAME = ".regroup.lock"
 
 
-def claim(directory: str, job: str = "") -> int | None:
+def acquire(directory: str, job: str = "") -> int | None:
     """Returns the descriptor that holds the lock; the kernel drops it with its process.
 
     None if another node of this `job` holds it.

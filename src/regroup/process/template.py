@@ -35,6 +35,9 @@ def serve(agent: Channel, load: m.Load, entries: Entries) -> tuple[int, m.Start]
         if isinstance(order, m.RemoveAtEnd):
             folders.append(order.folder)
             continue
+        if isinstance(order, m.Ping):
+            agent.send(m.Pong())
+            continue
         try:
             pid = os.fork()
         except OSError:

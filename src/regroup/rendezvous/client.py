@@ -1,9 +1,10 @@
-"""The client: a node's client of the backend, in a process of its own, where calls may block.
+"""A node's client of the rendezvous back end, in a process of its own, where calls may block.
 
-Claims, writes, the log and the leader's box each have a thread and a connection, so that none
-waits behind another. The client decides nothing: `core.membership` does, in the agent.
+Leases, writes, the log and the leader's box each have a thread and a connection, so that none
+waits behind another. The client decides nothing: the launcher does.
 """
 
+import contextlib
 import functools
 import os
 import queue
@@ -19,7 +20,7 @@ from regroup.core.diagnosis.evidence import shifted
 from regroup.core.spec import ClusterSpec
 from regroup.core.text import error_line, one_line
 from regroup.core.wire import protocol as p
-from regroup.core.wire import rendezvous as k
+from regroup.core.wire import rendezvous as r
 from regroup.core.wire.signing import job_key
 from regroup.process import linux
 from regroup.process.channel import Channel
@@ -44,7 +45,7 @@ def serve(agent: Channel, listener: int | None) -> None:
     store = None if listener is None else server.host(listener)
     sending = threading.Lock()
 
-    def send(message: k.FromClient) -> None:
+    def send(message: r.FromClient) -> None:
         with sending:
             agent.send(message)
 
@@ -65,25 +66,25 @@ def connect(cluster: ClusterSpec) -> Backend:
 class Client:
     def __init__(
         self,
-        send: Callable[[k.FromClient], None],
+        send: Callable[[r.FromClient], None],
         hosts: bool = False,
         connect: Callable[[ClusterSpec], Backend] = connect,
     ) -> None:
         self._send = send
         self._hosts = hosts
         self._connect = connect
-        self._leases: queue.SimpleQueue[k.Renew | k.Check | k.Retire] = queue.SimpleQueue()
-        self._writes: queue.SimpleQueue[k.Post | k.Publish] = queue.SimpleQueue()
+        self._leases: queue.SimpleQueue[r.Renew | r.Check | r.Retire] = queue.SimpleQueue()
+        self._writes: queue.SimpleQueue[r.Post | r.Publish | r.Summarise] = queue.SimpleQueue()
         self._cluster = ClusterSpec()
         self._job_record, self._nonce, self._key = b"", "", b""
         self._renewed_at = 0.0
         self._term = self._next = 0  # In which we lead, and the entry to write next.
 
-    def take(self, order: k.ToClient) -> None:
-        if isinstance(order, k.Join):
+    def take(self, order: r.ToClient) -> None:
+        if isinstance(order, r.Join):
             self._cluster = order.cluster
             self._start(lambda backend: self._join(backend, order))
-        elif isinstance(order, k.Post | k.Publish):
+        elif isinstance(order, r.Post | r.Publish | r.Summarise):
             self._writes.put(order)
         else:
             self._leases.put(order)
@@ -93,12 +94,12 @@ class Client:
             try:
                 work(self._insist(lambda: self._connect(self._cluster)))
             except Gone as error:
-                self._send(k.Severed(str(error)))
+                self._send(r.Severed(str(error)))
             except Refused as error:
-                self._send(k.Severed(str(error), refusal=True))
+                self._send(r.Severed(str(error), refusal=True))
             except Exception as error:
                 words = error_line(error)
-                self._send(k.Severed(f"cannot use {self._cluster.where}: {words}", refusal=True))
+                self._send(r.Severed(f"cannot use {self._cluster.where}: {words}", refusal=True))
 
         threading.Thread(target=run, daemon=True).start()
 
@@ -112,10 +113,10 @@ class Client:
             except Unavailable as error:
                 if time.monotonic() >= complain_at:
                     complain_at = time.monotonic() + config.BACKEND_QUIET_S
-                    self._send(k.Unreachable(one_line(str(error))))
+                    self._send(r.Unreachable(one_line(str(error))))
                 time.sleep(config.BACKEND_AGAIN_S)
 
-    def _join(self, backend: Backend, join: k.Join) -> None:
+    def _join(self, backend: Backend, join: r.Join) -> None:
         ours = records.new_job_record(self._cluster)
         raw = self._insist(lambda: self._find(backend, join, ours))
         job_record = records.read_job_record(raw)
@@ -132,7 +133,7 @@ class Client:
             order = self._leases.get()
             self._send(self._insist(functools.partial(self._lease, backend, order)))
 
-    def _find(self, backend: Backend, join: k.Join, ours: bytes) -> bytes | None:
+    def _find(self, backend: Backend, join: r.Join, ours: bytes) -> bytes | None:
         """The job record of the job that has our id. Ours, if there is no such job."""
         wait_s = config.HOST_FIRST_S * (self._cluster.backend == "tcpstore" and not self._hosts)
         deadline = time.monotonic() + wait_s
@@ -154,31 +155,35 @@ class Client:
         if silent and backend.get(JOB_KEY) != self._job_record:
             raise _over()
 
-    def _lease(self, backend: Backend, order: k.Renew | k.Check | k.Retire) -> k.FromClient:
+    def _lease(self, backend: Backend, order: r.Renew | r.Check | r.Retire) -> r.FromClient:
         at = time.monotonic()
         self._confirm(backend)
-        if isinstance(order, k.Check):
+        if isinstance(order, r.Check):
             alive = backend.alive(order.nodes) if order.nodes else set()
-            return k.Checked(tuple(node for node in order.nodes if node not in alive), at)
-        if isinstance(order, k.Renew):
+            return r.Checked(tuple(node for node in order.nodes if node not in alive), at)
+        if isinstance(order, r.Renew):
             backend.renew(order.node)
             self._renewed_at = at
-            return k.Renewed(order.node, at)
+            return r.Renewed(order.node, at)
         if order.clear and backend.get(JOB_KEY) == self._job_record:
             backend.clear(JOB_KEY)
             backend.clear(f"{self._nonce}/")
         backend.retire(order.node)
-        return k.Retired()
+        return r.Retired()
 
     def _follow(self, backend: Backend, number: int, founded: bool) -> None:
-        self._send(k.Connected(self._nonce, founded, backend.local_address))
-        log = f"{self._nonce}/log"
+        self._send(r.Connected(self._nonce, founded, backend.local_address))
+        log, key = f"{self._nonce}/log", f"{self._nonce}/summary"
+        raw = None if number else self._insist(lambda: backend.get(key))
+        if raw and (summary := records.unpack(self._key, key, raw, r.Summary)):
+            self._send(summary)
+            number = summary.read
 
         def read() -> None:
             nonlocal number
             for raw in backend.follow(log, number):
                 page = records.unpack(self._key, entry_key(log, number), raw, records.Page)
-                self._send(k.Entry(number, page.decisions, page.date) if page else k.Ignored())
+                self._send(r.Entry(number, page.decisions, page.date) if page else r.Ignored())
                 number += 1
 
         self._insist(read)
@@ -190,10 +195,10 @@ class Client:
             for raw in backend.collect(box):
                 told = records.unpack(self._key, box, raw, records.Told)
                 if told is None:
-                    self._send(k.Ignored())
+                    self._send(r.Ignored())
                 elif told.number > heard.get(told.node, -1):
                     heard[told.node] = told.number
-                    self._send(k.Heard(term, told.node, _on_our_clock(told)))
+                    self._send(r.Heard(term, told.node, _on_our_clock(told)))
                 if self._term != term:
                     return
 
@@ -202,8 +207,10 @@ class Client:
     def _write(self, backend: Backend) -> None:
         while True:
             order = self._writes.get()
-            if isinstance(order, k.Post):
+            if isinstance(order, r.Post):
                 self._post(backend, order)
+            elif isinstance(order, r.Summarise):
+                self._summarise(backend, order.summary)
             elif order.after is not None:
                 self._next = order.after
                 if self._publish(backend, order):
@@ -211,7 +218,7 @@ class Client:
             elif order.term == self._term:
                 self._publish(backend, order)
 
-    def _post(self, backend: Backend, post: k.Post) -> None:
+    def _post(self, backend: Backend, post: r.Post) -> None:
         box = f"{self._nonce}/facts/{post.term}"
 
         def put() -> None:
@@ -220,7 +227,13 @@ class Client:
 
         self._insist(put)
 
-    def _publish(self, backend: Backend, publish: k.Publish) -> bool:
+    def _summarise(self, backend: Backend, summary: r.Summary) -> None:
+        """Any summary is true of its part of the log. If this one fails, the last one stays."""
+        key = f"{self._nonce}/summary"
+        with contextlib.suppress(Unavailable, records.TooLarge):
+            backend.compare_and_set(key, backend.get(key), records.pack(self._key, key, summary))
+
+    def _publish(self, backend: Backend, publish: r.Publish) -> bool:
         """False if another leader has taken the entry. What a stranger has taken is passed over."""
         self._insist(lambda: self._confirm(backend))
         while True:
@@ -240,7 +253,7 @@ def _over() -> Exception:
 
 def _on_our_clock(told: records.Told) -> p.Fact:
     """Right to within the time that the fact was under way, whatever the two clocks say."""
-    if not isinstance(told.fact, p.Account | p.Cleared):
+    if not isinstance(told.fact, p.Collected | p.Cleared):
         return told.fact
     by_s = time.monotonic() - told.at
     return replace(told.fact, ranks=tuple(shifted(rank, by_s) for rank in told.fact.ranks))

@@ -19,6 +19,10 @@ MAX_RECORD = 1 << 20  # etcd takes 1.5 MiB by default, and a TCPStore 8.
 _MAX_UNPACKED = 15 << 20
 
 
+class TooLarge(ValueError):
+    pass
+
+
 class JobRecord(msgspec.Struct, frozen=True):
     """JSON, and the same in every version, so that any two can tell each other which they are."""
 
@@ -80,7 +84,7 @@ def pack(key: bytes, place: str, record: object) -> bytes:
         if short != fact:
             return pack(key, place, replace(record, fact=short))
     if too_large:
-        raise ValueError(f"a record of {len(signed):,} bytes is over the limit of {MAX_RECORD:,}")
+        raise TooLarge(f"a record of {len(signed):,} bytes is over the limit of {MAX_RECORD:,}")
     return signed
 
 

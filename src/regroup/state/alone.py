@@ -43,7 +43,7 @@ class Alone:
         self._directory, self._keep = directory, keep
         self._save_every = save_every or every or DEFAULT_SAVE_EVERY
         if directory and self._rank == 0:
-            self._lock = lock.claim(str(directory))
+            self._lock = lock.acquire(str(directory))
             disk.discard_drafts(directory)
 
     def begin(self, step: int, epoch: int, in_memory: bool) -> None:

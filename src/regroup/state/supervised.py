@@ -15,10 +15,10 @@ from msgspec.structs import replace
 
 from regroup.core import config
 from regroup.core.errors import StateError, WaitTimeout
-from regroup.core.snapshot import coordinator
 from regroup.core.snapshot.manifest import Manifest
 from regroup.core.text import one_line
 from regroup.core.wire import messages as m
+from regroup.core.wire import snapshots as w
 from regroup.process import memory, signals
 from regroup.state.capture.placing import Snapshot
 from regroup.state.capture.taking import Capture, Parts, Taken, tensor_in
@@ -38,15 +38,13 @@ class Supervised:
         self.state, self._answers = probe.new_state()
         self.length: int | None = None  # Of the epoch, in steps.
         self._loops = 0
-        self._grant: coordinator.Grant | None = coordinator.Grant(
-            None, None
-        )  # None: one is on its way.
+        self._grant: w.Grant | None = w.Grant(None, None)  # None: one is on its way.
         self._opened: m.Opened
         self._buffers: list[cuda.Pinned] = []
         self._every: int | None = None
         self._save_every: int | None = None
         self._voted_step, self._voted_at = 0, 0.0
-        self._voted = coordinator.Vote(0)
+        self._voted = w.Vote(w.SnapshotName(self.state, 0, 0))
         self._saved_step = 0
         self._void = ""  # Why the last vote came to nothing.
         self._false_alarms = 0
@@ -63,19 +61,22 @@ class Supervised:
         if directory:
             signals.survive_warnings()  # The agent answers them with a checkpoint.
         folder = os.fsencode(directory or "")
-        self._tell(coordinator.Open(self._loops, folder, keep, timed_saves=save_every is None))
+        self._tell(w.Open(self._loops, folder, keep, timed_saves=save_every is None))
         whole = self._await_grant().whole
         if self._loops > 1:
             return None
         self._capture = Capture(self._parts, self._opened.sharing)
         if whole is None:
             return None
-        self._voted_step, self._voted_at = whole.step, time.monotonic()
+        self._voted_step, self._voted_at = whole.name.step, time.monotonic()
         shares = self._opened.shares
         readers = {share.rank: memory.Reader(share.path) for share in shares}
+        manifests = {one.rank: _usable(readers[one.rank].mapping, one.full) for one in shares}
+        if {manifest.name for manifest in manifests.values()} != {whole.name}:
+            raise StateError(f"the memory that should hold step {whole.name.step} does not")
         return Snapshot(
             self._opened.world_size,
-            {share.rank: _usable(readers[share.rank].mapping, share.full) for share in shares},
+            manifests,
             lambda rank, piece, dtype: tensor_in(readers[rank].mapping, piece, dtype),
             in_memory=True,
             readers=readers,
@@ -85,7 +86,7 @@ class Supervised:
         """Keep a state that came from elsewhere, so that no restart has to look further."""
         whole, self._saved_step = self._await_grant().whole, step
         if whole is None or whole.foreign:
-            self._vote(coordinator.Vote(step, epoch=epoch, saved=not in_memory))
+            self._vote(w.Vote(self._name(step, epoch), saved=not in_memory))
 
     def is_due(self, step: int) -> bool:
         """Where that cannot be told later."""
@@ -101,7 +102,7 @@ class Supervised:
             due = self.is_due(step)
         else:
             due = step - self._voted_step >= self._await_grant().interval
-        vote = coordinator.Vote(step, epoch=epoch, save=save, last=last, length=self.length)
+        vote = w.Vote(self._name(step, epoch), save=save, last=last, length=self.length)
         if due or last or wanted or self._void == "unequal" or (save and not self._void):
             self._saved_step = step
             self._vote(vote)
@@ -111,18 +112,21 @@ class Supervised:
     def close(self) -> None:
         # An abandoned loop may be collected only in a later attempt, where its name is another's.
         if not sys.is_finalizing() and self._probe.is_current(self._answers):
-            self._probe.send(m.AboutState(self.state, coordinator.Close()))
+            self._probe.send(m.AboutState(self.state, w.Close()))
 
-    def _vote(self, vote: coordinator.Vote) -> None:
+    def _name(self, step: int, epoch: int) -> w.SnapshotName:
+        return w.SnapshotName(self.state, self._opened.attempt, step, epoch)
+
+    def _vote(self, vote: w.Vote) -> None:
         buffer = self._await_grant().buffer
         if buffer is None:
             return
-        began, steps = time.monotonic(), vote.step - self._voted_step
+        began, steps = time.monotonic(), vote.name.step - self._voted_step
         thorough = vote.last or bool(self._void) or self._false_alarms >= _FALSE_ALARMS
         self._growing_s, self._void, taken = 0.0, "", Taken(False, {}, False)
         try:
             buffer_for = functools.partial(self._buffer, buffer)
-            taken = self._capture.take(vote.step, vote.epoch, buffer_for, thorough)
+            taken = self._capture.take(*vote.name.position, buffer_for, thorough, vote.name)
         except OSError as error:
             unable = f"there is too little memory for two copies of the state ({error.strerror})"
             vote = replace(vote, unable=unable)
@@ -137,7 +141,7 @@ class Supervised:
         pause_s = statistics.fmean(self._pauses_s)
         self._voted = replace(vote, pause_s=pause_s, step_s=step_s, **taken._asdict())
         self._tell(self._voted)
-        self._voted_step, self._voted_at = vote.step, now
+        self._voted_step, self._voted_at = vote.name.step, now
 
     def _buffer(self, buffer: int, needed: int, wanted: int) -> mmap.mmap:
         if not self._buffers or len(self._buffers[buffer].buffer) < needed:
@@ -148,11 +152,11 @@ class Supervised:
             self._growing_s = time.monotonic() - began
         return self._buffers[buffer].buffer
 
-    def _tell(self, message: coordinator.Open | coordinator.Vote) -> None:
+    def _tell(self, message: w.Open | w.Vote) -> None:
         self._grant = None
         self._probe.send(m.AboutState(self.state, message))
 
-    def _await_grant(self) -> coordinator.Grant:
+    def _await_grant(self) -> w.Grant:
         waited_s = 0.0  # Counted, since a clock would run on while the job is suspended.
         while self._grant is None:
             flag.check()
@@ -164,7 +168,7 @@ class Supervised:
             with contextlib.suppress(queue.Empty):
                 answer = self._answers.get(timeout=config.SLOW_POLL_S)
                 if answer.refusal:
-                    self._grant = coordinator.Grant(None, None)
+                    self._grant = w.Grant(None, None)
                     raise StateError(answer.refusal, repeats=False)
                 self._grant, self._opened = answer.grant, answer.opened or self._opened
                 if answer.grant.void:

@@ -206,7 +206,9 @@ def _killed(death: Death) -> Incident:
     if death.fenced:
         return Incident(kind="node-lost", summary="a node lost touch with the job for a while")
     notes = []
-    if death.keeper_lost:
+    if death.keeper == "stuck":
+        notes.append("The regroup process that kept this rank did not answer, so both were killed.")
+    elif death.keeper == "killed":
         notes.append("The regroup process that kept this rank was killed, and the rank with it.")
     elif death.status == -signal.SIGKILL and death.out_of_memory:
         notes.append("Likely out of memory: its cgroup's count of OOM kills rose in this attempt.")

@@ -71,7 +71,7 @@ class Death(Record, frozen=True):
     at: float = 0.0
     stack: str = ""  # What faulthandler wrote.
     out_of_memory: bool = False  # The cgroup's count of OOM kills rose in this attempt.
-    keeper_lost: bool = False
+    keeper: Literal["", "killed", "stuck"] = ""  # What became of its keeper, if that ended it.
     fenced: bool = False  # Its keeper killed it, as the node's lease was about to expire.
 
 

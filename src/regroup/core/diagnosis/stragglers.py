@@ -12,7 +12,7 @@ _SIGMAS = 5  # A month holds many thousands of windows, and none may raise a fal
 _MAX_SAMPLES = 1000  # Then the count starts again, so that a rank that slows down is seen.
 
 
-class Pace(Record, frozen=True):
+class Pace(Record, frozen=True, tag="probe.pace"):
     """How often a probe has found its rank waiting, while the rank kept moving."""
 
     samples: int = 0

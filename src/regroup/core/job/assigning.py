@@ -6,9 +6,7 @@ from regroup.core.spec import ClusterSpec, Place
 from regroup.core.text import counted, name_ranks
 from regroup.core.wire.record import Record
 
-STRIKES = (
-    3  # Incidents running with one node as their culprit, before a spare takes its assignment.
-)
+STRIKES = 3  # Incidents running with one node as their culprit, before a spare takes its ranks.
 
 
 class Member(Record, frozen=True):
@@ -30,7 +28,7 @@ class Member(Record, frozen=True):
 
 
 class Assignment(Record, frozen=True):
-    """A node's place in one attempt."""
+    """The ranks that one node runs in one attempt."""
 
     member: Member
     first: int
@@ -53,16 +51,14 @@ def world_size(assignments: Assignments) -> int:
 
 
 def index_of(assignments: Assignments, name: str) -> int | None:
-    return next(
-        (index for index, assignment in enumerate(assignments) if assignment.name == name), None
-    )
+    return next((index for index, node in enumerate(assignments) if node.name == name), None)
 
 
-def place(assignments: Assignments, index: int, attempt: int, store_port: int) -> Place:
-    first, address = assignments[index].first, assignments[0].member.address
-    return Place(
-        attempt, first, world_size(assignments), index, len(assignments), address, store_port
-    )
+def place(nodes: Assignments, name: str, attempt: int, store_port: int) -> Place | None:
+    if (index := index_of(nodes, name)) is None:
+        return None
+    first, address = nodes[index].first, nodes[0].member.address
+    return Place(attempt, first, world_size(nodes), index, len(nodes), address, store_port)
 
 
 def objection(new: Member, terms: Mapping[str, str], roster: Roster, begun: bool) -> str:
@@ -94,30 +90,28 @@ def arrange(
 ) -> Assignments | None:
     """The next attempt's assignments. None if there are too few nodes.
 
-    Survivors keep their assignments. A spare takes an empty one, and failing that the last node does,
-    so that only it has to change its ranks. A `shunned` node is the last spare to be called on.
+    Survivors keep theirs. A spare takes a vacant one, and failing that the last node does, so
+    that only it has to change its ranks. A `shunned` node is the last spare to be called on.
     """
     if len(roster) < cluster.min_nodes:
         return None
     if cluster.static or not before:
-        return _assigned(sorted(roster.values(), key=_precedence)[: cluster.max_nodes])
-    names = {assignment.name for assignment in before} - set(shunned)
+        return _numbered(sorted(roster.values(), key=_precedence)[: cluster.max_nodes])
+    names = {node.name for node in before} - set(shunned)
     spares = [member for member in roster.values() if member.name not in names]
     chosen: list[Member | None] = []
-    for assignment in before:
-        if assignment.name in names and assignment.name in roster:
-            chosen.append(assignment.member)
+    for node in before:
+        if node.name in names and node.name in roster:
+            chosen.append(node.member)
             continue
-        spares.sort(
-            key=lambda spare: (spare.name in shunned, spare.nproc != assignment.member.nproc)
-        )
+        spares.sort(key=lambda spare: (spare.name in shunned, spare.nproc != node.member.nproc))
         chosen.append(spares.pop(0) if spares else None)
     while None in chosen:
         last = chosen.pop()
         if last is not None:
             chosen[chosen.index(None)] = last
     more = (cluster.max_nodes if grow else cluster.min_nodes) - len(chosen)
-    return _assigned([*filter(None, chosen), *spares[: max(more, 0)]])
+    return _numbered([*filter(None, chosen), *spares[: max(more, 0)]])
 
 
 def repeat_culprit(culprits: Sequence[str]) -> str | None:
@@ -127,9 +121,10 @@ def repeat_culprit(culprits: Sequence[str]) -> str | None:
 
 
 def change(before: Assignments, assignments: Assignments) -> str:
-    names = {assignment.name for assignment in before}
-    new = [f"{s.member} takes {name_ranks(s.ranks)}" for s in assignments if s.name not in names]
-    size = f"going on with {counted(len(assignments), 'node')} and {counted(world_size(assignments), 'rank')}"
+    names = {node.name for node in before}
+    new = [f"{n.member} takes {name_ranks(n.ranks)}" for n in assignments if n.name not in names]
+    ranks = counted(world_size(assignments), "rank")
+    size = f"going on with {counted(len(assignments), 'node')} and {ranks}"
     return f"{size}: {_some(new)}" if new else size
 
 
@@ -151,7 +146,7 @@ def _precedence(member: Member) -> tuple[float, bool]:
     return float("inf") if member.node_rank is None else member.node_rank, not member.hosts_backend
 
 
-def _assigned(members: Sequence[Member]) -> Assignments:
+def _numbered(members: Sequence[Member]) -> Assignments:
     assignments, first = [], 0
     for member in members:
         assignments.append(Assignment(member, first))

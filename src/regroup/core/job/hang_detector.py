@@ -1,7 +1,7 @@
-"""The job's policy on waits: when to look, when to say something, and when to act.
+"""The leader's policy on waits: when to look at them, when to say something, and when to act.
 
-A look costs each rank tens of milliseconds. So a stall is looked into at once only if the ranks
-stand at lines where they have not stalled before; a familiar one has to last a while.
+To look is to collect diagnostics, which costs each rank tens of milliseconds. So a stall is looked
+into at once only at lines where ranks have not stalled before; a familiar one has to last a while.
 """
 
 import math
@@ -29,7 +29,7 @@ class HangDetector(Record, frozen=True):
     look_at: float = math.inf
     act_at: float = math.inf
     looking: bool = False
-    surveys: Mapping[str, p.Survey] = {}
+    answers: Mapping[str, p.Collected] = {}
     evidence: tuple[RankEvidence, ...] = ()  # Of the last look.
     looked_at: float = -math.inf
     excused_at: float = -math.inf  # When a debugger was last seen.
@@ -40,78 +40,80 @@ class HangDetector(Record, frozen=True):
         return math.inf if self.looking or not self.stalls else self.look_at
 
 
-def stalled(watch: HangDetector, node: str, fact: p.Stalled, now: float) -> HangDetector:
-    stalls = {name: stall for name, stall in watch.stalls.items() if name != node}
+def stalled(detector: HangDetector, node: str, fact: p.Stalled, now: float) -> HangDetector:
+    stalls = {name: stall for name, stall in detector.stalls.items() if name != node}
     if fact.waited_s is not None:
         stalls[node] = (now - fact.waited_s, fact)
     if not stalls:
-        return replace(watch, stalls={}, look_at=math.inf, act_at=math.inf, noticed_s=0.0)
+        return replace(detector, stalls={}, look_at=math.inf, act_at=math.inf, noticed_s=0.0)
     since = min(since for since, _ in stalls.values())
     limit_s = min(stall.timeout_s for _, stall in stalls.values()) - config.BEFORE_TORCH_S
-    act_at = since + (watch.hang_timeout_s or math.inf)
-    look_at = min(now + config.FAMILIAR_S, max(min(act_at, since + limit_s), watch.looked_at + 1))
-    watch = replace(watch, stalls=stalls, act_at=act_at)
-    if _place(watch) not in watch.familiar:
-        look_at = now
-    return replace(watch, look_at=min(watch.look_at, look_at))
-
-
-def look(watch: HangDetector, attempt: int, now: float) -> tuple[HangDetector, p.Look]:
-    familiar = (*(x for x in watch.familiar if x != _place(watch)), _place(watch))
-    watch = replace(
-        watch, looking=True, surveys={}, look_at=math.inf, familiar=familiar[-_MAX_FAMILIAR:]
+    act_at = since + (detector.hang_timeout_s or math.inf)
+    look_at = min(
+        now + config.FAMILIAR_S, max(min(act_at, since + limit_s), detector.looked_at + 1)
     )
-    return watch, p.Look(attempt, last=now >= watch.act_at)
+    detector = replace(detector, stalls=stalls, act_at=act_at)
+    if _place(detector) not in detector.familiar:
+        look_at = now
+    return replace(detector, look_at=min(detector.look_at, look_at))
+
+
+def look(detector: HangDetector, attempt: int, now: float) -> tuple[HangDetector, p.Collect]:
+    familiar = (*(x for x in detector.familiar if x != _place(detector)), _place(detector))
+    detector = replace(
+        detector, looking=True, answers={}, look_at=math.inf, familiar=familiar[-_MAX_FAMILIAR:]
+    )
+    return detector, p.Collect(attempt, "hang", last=now >= detector.act_at)
 
 
 def weigh(
-    watch: HangDetector, ranks: Sequence[RankEvidence], now: float
+    detector: HangDetector, ranks: Sequence[RankEvidence], now: float
 ) -> tuple[HangDetector, Incident | p.Notice | None]:
     """Take a look's evidence. An incident ends the attempt."""
-    watch = replace(watch, looking=False, evidence=tuple(ranks), looked_at=now)
+    detector = replace(detector, looking=False, evidence=tuple(ranks), looked_at=now)
     if any(map(_is_debugged, ranks)):
         return replace(
-            watch, excused_at=now, look_at=now + config.DEBUGGER_S, act_at=math.inf
+            detector, excused_at=now, look_at=now + config.DEBUGGER_S, act_at=math.inf
         ), None
     graph = Graph(ranks)
     if hopeless := hangs.find_hopeless(graph):
-        return watch, hopeless
+        return detector, hopeless
     # A collective that is only under way, while its rank works on, keeps no one waiting.
     meetings = [m for m in graph.meetings if m.wait.blocked or m.wait.kind != "collective"]
     if not meetings:
-        again_s = min(config.FAMILIAR_S, max(watch.hang_timeout_s or math.inf, 1.0))
-        return replace(watch, look_at=min(watch.look_at, now + again_s)), None
+        again_s = min(config.FAMILIAR_S, max(detector.hang_timeout_s or math.inf, 1.0))
+        return replace(detector, look_at=min(detector.look_at, now + again_s)), None
 
     def waited_s(meeting: Meeting) -> float:
-        return min(meeting.wait.waited_s, now - watch.excused_at)
+        return min(meeting.wait.waited_s, now - detector.excused_at)
 
     def left_s(meeting: Meeting) -> float:
-        return _limit_s(watch, meeting.wait) - waited_s(meeting)
+        return _limit_s(detector, meeting.wait) - waited_s(meeting)
 
     pressing = min(meetings, key=left_s)
     if left_s(pressing) <= 0:
-        return watch, hangs.explain(graph, pressing)
+        return detector, hangs.explain(graph, pressing)
     longest, notice = max(meetings, key=waited_s), None
-    if waited_s(longest) >= _notice_s(watch, longest.wait):
-        watch = replace(watch, noticed_s=waited_s(longest))
-        limit_s = min(watch.hang_timeout_s or math.inf, longest.wait.timeout_s)
+    if waited_s(longest) >= _notice_s(detector, longest.wait):
+        detector = replace(detector, noticed_s=waited_s(longest))
+        limit_s = min(detector.hang_timeout_s or math.inf, longest.wait.timeout_s)
         notice = p.Notice(hangs.explain(graph, longest), limit_s - waited_s(longest))
-    coming_s = [left_s(pressing), _notice_s(watch, longest.wait) - waited_s(longest)]
+    coming_s = [left_s(pressing), _notice_s(detector, longest.wait) - waited_s(longest)]
     coming_s += [m.wait.timeout_s - config.BEFORE_TORCH_S - m.wait.waited_s for m in graph.meetings]
     coming_s += [config.SURE_AFTER_S - _youngest_s(graph, m) for m in graph.hopeless()]
     look_at = now + max(
         min((s for s in coming_s if s > 0), default=math.inf), config.BETWEEN_COLLECTIONS_S
     )
     return replace(
-        watch, look_at=min(watch.look_at, look_at), act_at=now + left_s(pressing)
+        detector, look_at=min(detector.look_at, look_at), act_at=now + left_s(pressing)
     ), notice
 
 
 def timed_out(
-    watch: HangDetector, ranks: Sequence[RankEvidence], cause: Incident
+    detector: HangDetector, ranks: Sequence[RankEvidence], cause: Incident
 ) -> Incident | None:
     """If this failure is only a timeout on a wait that we had seen: why the wait lasted."""
-    waiters = {rank.rank: rank for rank in watch.evidence if wait_snapshot_of(rank).waits}
+    waiters = {rank.rank: rank for rank in detector.evidence if wait_snapshot_of(rank).waits}
     expired = [
         rank for rank in ranks if rank.rank in waiters and _expired(rank, waiters[rank.rank])
     ]
@@ -119,7 +121,7 @@ def timed_out(
         return None
     # The waiters have moved on since, but only now may a stopped rank be woken for its stack.
     fresh = {rank.rank: rank for rank in ranks if rank.examined and rank.examined.stack}
-    graph = Graph([fresh.get(rank.rank, rank) for rank in watch.evidence])
+    graph = Graph([fresh.get(rank.rank, rank) for rank in detector.evidence])
     theirs = (m for m in graph.meetings if expired[0].rank in m.waiters)
     meeting = next(theirs, None)
     return hangs.explain(graph, meeting) if meeting else None
@@ -138,8 +140,8 @@ def _expired(rank: RankEvidence, before: RankEvidence) -> bool:
     return raised.nature == "timed-out" or raised.summary.startswith("WaitTimeout:")
 
 
-def _place(watch: HangDetector) -> int:
-    return hash(frozenset(stall.place for _, stall in watch.stalls.values()))
+def _place(detector: HangDetector) -> int:
+    return hash(frozenset(stall.place for _, stall in detector.stalls.values()))
 
 
 def _is_debugged(rank: RankEvidence) -> bool:
@@ -147,15 +149,15 @@ def _is_debugged(rank: RankEvidence) -> bool:
     return traced or wait_snapshot_of(rank).debugging
 
 
-def _limit_s(watch: HangDetector, wait: Wait) -> float:
+def _limit_s(detector: HangDetector, wait: Wait) -> float:
     own_s = math.inf if wait.self_ending else wait.timeout_s + config.AFTER_TORCH_S
-    return min(watch.hang_timeout_s or math.inf, own_s)
+    return min(detector.hang_timeout_s or math.inf, own_s)
 
 
-def _notice_s(watch: HangDetector, wait: Wait) -> float:
+def _notice_s(detector: HangDetector, wait: Wait) -> float:
     first_s = config.INIT_NOTICE_S if wait.kind == "init" else config.HANG_NOTICE_S
-    half_s = max((watch.hang_timeout_s or math.inf) / 2, config.MIN_NOTICE_S)
-    return max(min(first_s, half_s), 2.5 * watch.noticed_s)
+    half_s = max((detector.hang_timeout_s or math.inf) / 2, config.MIN_NOTICE_S)
+    return max(min(first_s, half_s), 2.5 * detector.noticed_s)
 
 
 def _youngest_s(graph: Graph, meeting: Meeting) -> float:

@@ -1,13 +1,7 @@
-"""The job's state machine: the verdict, the attempt number, the budget and the membership.
+"""The leader's rules: from the nodes' facts to the job's decisions.
 
-    WAITING --enough nodes, back-off over--> RUNNING --Trouble--> JUDGING
-     |  ^                                     |    |                 | every node's Account
-     |  +------------- all Cleared -----------+    | a hang, a stop, v
-     v  +------------- all Cleared ------------    +-- a node ---> ENDING
-    OVER                                               lost or come
-
-The leader runs it. A fact is first noted; then the rules of the phase are asked until none has
-anything to decide. So a new leader needs only the facts that still stand, in any order of nodes.
+A fact is first noted; then the rules of the job's phase are asked until none has anything to
+decide. So a new leader needs only the facts that still stand, in any order of nodes.
 """
 
 import math
@@ -19,188 +13,204 @@ from regroup.core import config
 from regroup.core.diagnosis import stragglers
 from regroup.core.diagnosis.incident import Incident, highest
 from regroup.core.job import assigning, hang_detector, restart_policy, starting
-from regroup.core.job.state import Job, Phase, Step, decided, ranks_of
+from regroup.core.job.leader_state import Leader, Step, decided, ranks_of
+from regroup.core.job.state import Ending, Judging, Over, Running, Waiting
 from regroup.core.wire import protocol as p
 
 
-def decide(job: Job, node: str, fact: p.Fact, now: float) -> Step:
+def decide(leader: Leader, node: str, fact: p.Fact, now: float) -> Step:
     """Take one fact from one node."""
-    if job.phase is Phase.OVER or node in job.gone:
-        return job, []
-    return _then_tick(_note(job, node, fact, now), now)
+    if isinstance(leader.job.phase, Over) or node in leader.job.gone:
+        return leader, []
+    leader, decisions = _note(leader, node, fact, now)
+    leader, more = tick(leader, now)
+    return leader, decisions + more
 
 
-def expire(job: Job, nodes: Iterable[str], now: float) -> Step:
-    """These nodes have been silent for the node timeout."""
-    drops = [_drop(job, name) for name in nodes if name in job.roster]
-    return _then_tick(decided(job, now, *drops), now) if job.phase is not Phase.OVER else (job, [])
+def expire(leader: Leader, nodes: Iterable[str], now: float) -> Step:
+    """These nodes' leases have run out."""
+    drops = [_drop(leader, name) for name in nodes if name in leader.job.roster]
+    if not drops or isinstance(leader.job.phase, Over):
+        return leader, []
+    leader, decisions = decided(leader, now, *drops)
+    leader, more = tick(leader, now)
+    return leader, decisions + more
 
 
-def tick(job: Job, now: float) -> Step:
+def tick(leader: Leader, now: float) -> Step:
     decisions: list[p.Decision] = []
-    while job.phase is not Phase.OVER:
-        job, more = _admit(replace(job, wake_at=math.inf), now)
+    while True:
+        leader, more = _advance(replace(leader, wake_at=math.inf), now)
         if not more:
-            job, more = _RULES[job.phase](job, now)
-        if not more:
-            return job, decisions
+            return leader, decisions
         decisions += more
-    return replace(job, wake_at=math.inf), decisions
 
 
-def _then_tick(step: Step, now: float) -> Step:
-    job, more = tick(step[0], now)
-    return job, step[1] + more
+def _advance(leader: Leader, now: float) -> Step:
+    if isinstance(leader.job.phase, Over):
+        return leader, []
+    leader, admissions = _admit(leader, now)
+    if admissions:
+        return leader, admissions
+    attempt, facts = leader.job.attempt, leader.facts
+    match leader.job.phase:
+        case Waiting() as waiting:
+            return starting.advance(leader, waiting, now)
+        case Running() as running:
+            return _running(leader, running, now)
+        case Judging() if attempt.all_in(facts.collected):
+            return restart_policy.judge(leader, restart_policy.cause(leader), now)
+        case Ending(verdict=verdict) if attempt.all_in(facts.cleared):
+            final = restart_policy.final_verdict(leader, verdict)
+            return decided(leader, now, p.AttemptOver(attempt.number, final))
+    return leader, []
 
 
-def _note(job: Job, node: str, fact: p.Fact, now: float) -> Step:
+def _note(leader: Leader, node: str, fact: p.Fact, now: float) -> Step:
+    job, facts = leader.job, leader.facts
     if isinstance(fact, p.Ready):
-        job = replace(job, store_ports={**job.store_ports, node: fact.store_port})
-        if node in job.roster or node in job.knocking:
-            return job, []
-        return replace(job, knocking={**job.knocking, node: (fact.member, now)}), []
+        leader = replace(leader, store_ports={**leader.store_ports, node: fact.store_port})
+        if node in job.roster or node in leader.applicants:
+            return leader, []
+        return replace(leader, applicants={**leader.applicants, node: (fact.member, now)}), []
     if node not in job.roster:
-        return job, []
+        return leader, []
     if isinstance(fact, p.StopAsked):
-        return _stop(job, node, fact.signum, now)
+        return _stop(leader, node, fact.signum, now)
     if isinstance(fact, p.Broken):
-        needed = len(job.roster) == 1 or job.roster[node].hosts_backend
-        return decided(job, now, p.Finish("failed", fact.status) if needed else _drop(job, node))
-    if fact.attempt != job.attempt or node not in job.assigned:
-        return job, []  # Late news of an attempt that is over.
+        if len(job.roster) == 1 or job.roster[node].hosts_backend:
+            return decided(leader, now, p.Finish("failed", fact.status))
+        return decided(leader, now, _drop(leader, node))
+    if fact.attempt != job.attempt.number or node not in job.attempt.present:
+        return leader, []  # Late news of an attempt that is over.
     match job.phase, fact:
-        case Phase.RUNNING, p.Training():
-            return replace(job, training={**job.training, node: fact}), []
-        case Phase.RUNNING, p.Stalled():
-            return replace(job, watch=hang_detector.stalled(job.watch, node, fact, now)), []
-        case Phase.RUNNING, p.Survey():
-            surveys = {**job.watch.surveys, node: fact}
-            return replace(job, watch=replace(job.watch, surveys=surveys)), []
-        case Phase.RUNNING, p.Returned():
-            return replace(job, returned=job.returned | {node}), []
-        case Phase.RUNNING, p.Paces():
-            return _paced(replace(job, paces=stragglers.add(job.paces, fact.ranks)), now)
-        case Phase.RUNNING, p.Trouble() if job.leaving:
-            return decided(job, now, p.EndAttempt(job.attempt, None))
-        case Phase.RUNNING, p.Trouble(incident=Incident() as incident):
-            return restart_policy.judge(job, incident, now)
-        case Phase.RUNNING, p.Trouble():
-            linger = job.restarts >= job.spec.max_restarts
-            order = p.Testify(job.attempt, linger, fact.explained, fact.failed_after)
-            return decided(job, now, order)
-        case Phase.RUNNING | Phase.JUDGING, p.Unfaithful():
-            return decided(job, now, p.EndAttempt(job.attempt, None))
-        case Phase.JUDGING, p.Account():
-            return replace(job, accounts={**job.accounts, node: fact}), []
+        case Running(), p.Training():
+            return leader.knowing(training={**facts.training, node: fact}), []
+        case Running(), p.Stalled():
+            return replace(leader, hangs=hang_detector.stalled(leader.hangs, node, fact, now)), []
+        case Running(), p.Collected(purpose="hang"):
+            answers = {**leader.hangs.answers, node: fact}
+            return replace(leader, hangs=replace(leader.hangs, answers=answers)), []
+        case Running(), p.Returned():
+            return leader.knowing(returned=facts.returned | {node}), []
+        case Running(), p.Paces():
+            return _paced(leader.knowing(paces=stragglers.add(facts.paces, fact.ranks)), now)
+        case Running(), p.Trouble():
+            return _trouble(leader, fact, now)
+        case Running() | Judging(), p.Redo():
+            return decided(leader, now, p.EndAttempt(fact.attempt, None))
+        case Judging(), p.Collected(purpose="verdict"):
+            return leader.knowing(collected={**facts.collected, node: fact}), []
         case _, p.Cleared():
-            return replace(job, cleared={**job.cleared, node: fact}), []
-        case _, p.Settled() if job.settle and job.settle.save == fact.save:
-            return replace(job, settled=job.settled | {node}), []
-    return job, []
+            return leader.knowing(cleared={**facts.cleared, node: fact}), []
+        case Waiting(), p.Settled():
+            return leader.knowing(settled={**facts.settled, node: fact}), []
+    return leader, []
 
 
-def _admit(job: Job, now: float) -> Step:
-    for name, (member, since) in job.knocking.items():
-        reason = assigning.objection(member, job.spec.terms, job.roster, job.attempt >= 0)
+def _trouble(leader: Leader, trouble: p.Trouble, now: float) -> Step:
+    if leader.job.leaving:
+        return decided(leader, now, p.EndAttempt(trouble.attempt, None))
+    if trouble.incident:
+        return restart_policy.judge(leader, trouble.incident, now)
+    collect = p.Collect(
+        trouble.attempt,
+        "verdict",
+        linger=leader.job.restarts >= leader.spec.max_restarts,
+        explained=trouble.explained,
+        failed_after=trouble.failed_after,
+    )
+    return decided(leader, now, collect)
+
+
+def _admit(leader: Leader, now: float) -> Step:
+    spec, job = leader.spec, leader.job
+    for name, (member, since) in leader.applicants.items():
+        reason = assigning.objection(member, spec.terms, job.roster, job.attempt.number >= 0)
         if not reason and (rival := assigning.rival(member, job.roster)):
-            refuse_at = since + config.RIVAL * job.spec.cluster.node_timeout_s
+            refuse_at = since + config.RIVAL * spec.cluster.node_timeout_s
             if now < refuse_at:
-                job = replace(job, wake_at=min(job.wake_at, refuse_at))
+                leader = leader.until(refuse_at)
                 continue
             reason = f"node {rival} has --node-rank {rival.node_rank} too; give each node its own"
-        job = replace(job, knocking={k: knock for k, knock in job.knocking.items() if k != name})
-        return decided(job, now, p.Refused(name, reason) if reason else p.Admitted(member))
-    return job, []
+        others = {key: applicant for key, applicant in leader.applicants.items() if key != name}
+        answer = p.Refused(name, reason) if reason else p.Admitted(member)
+        return decided(replace(leader, applicants=others), now, answer)
+    return leader, []
 
 
-def _stop(job: Job, node: str, signum: int, now: float) -> Step:
+def _stop(leader: Leader, node: str, signum: int, now: float) -> Step:
     """The node leaves alone if the job can go on without it."""
-    if job.result or node in job.leaving:
-        return job, []
-    cluster, member = job.spec.cluster, job.roster[node]
+    job, cluster = leader.job, leader.spec.cluster
+    if job.stop is not None or node in job.leaving:
+        return leader, []
+    member, assigned = job.roster[node], node in job.attempt.present
     staying = len(job.roster) - len(job.leaving) - 1
     elastic = cluster.min_nodes < cluster.max_nodes
-    if member.hosts_backend and staying:
+    if job.result or staying < (1 if elastic or not assigned else cluster.min_nodes):
+        return decided(leader, now, p.Stop(signum))
+    if member.hosts_backend:
         remark = p.Remark(f"node {member} was told to stop, and it hosts the job's store")
-        return decided(job, now, remark, p.Stop(signum))
-    if staying < (1 if elastic or node not in job.assigned else cluster.min_nodes):
-        return decided(job, now, p.Stop(signum))
-    if node not in job.assigned or (job.phase is Phase.RUNNING and node in job.cleared):
-        return decided(job, now, _drop(job, node, signum))
-    return decided(job, now, p.Stop(signum, node))
+        return decided(leader, now, remark, p.Stop(signum))
+    if not assigned or (isinstance(job.phase, Running) and node in leader.facts.cleared):
+        return decided(leader, now, _drop(leader, node, signum))
+    return decided(leader, now, p.Stop(signum, node))
 
 
-def _drop(job: Job, node: str, signum: int | None = None) -> p.Dropped:
-    return p.Dropped(job.roster[node], signum, done=node in job.cleared)
+def _drop(leader: Leader, node: str, signum: int | None = None) -> p.Dropped:
+    return p.Dropped(leader.job.roster[node], signum, done=node in leader.facts.cleared)
 
 
-def _paced(job: Job, now: float) -> Step:
-    if len(job.paces) < assigning.world_size(job.assignments):
-        return job, []
-    straggler = stragglers.find(job.paces, job.attempt)
-    if straggler is None or straggler.rank in job.stragglers:
-        return job, []
-    return decided(job, now, p.Straggling(straggler))
+def _paced(leader: Leader, now: float) -> Step:
+    attempt = leader.job.attempt
+    if len(leader.facts.paces) < assigning.world_size(attempt.assignments):
+        return leader, []
+    straggler = stragglers.find(leader.facts.paces, attempt.number)
+    if straggler is None or straggler.rank in leader.job.stragglers:
+        return leader, []
+    return decided(leader, now, p.Straggling(straggler))
 
 
-def _running(job: Job, now: float) -> Step:
-    if job.lost:
-        return restart_policy.judge(job, restart_policy.cause(job), now)
+def _running(leader: Leader, running: Running, now: float) -> Step:
+    job, attempt, facts = leader.job, leader.job.attempt, leader.facts
+    if attempt.lost:
+        return restart_policy.judge(leader, restart_policy.cause(leader), now)
     if job.leaving:  # The others run on through its grace, in case they are told to stop too.
-        gone = any(name in job.cleared for name in job.leaving)
-        return decided(job, now, p.EndAttempt(job.attempt, None)) if gone else (job, [])
-    if job.all_in(job.cleared):
-        return decided(job, now, p.AttemptOver(job.attempt, None, succeeded=True))
-    if job.returned and job.all_in(job.returned.union(job.cleared)):
-        return replace(job, returned=frozenset()), [p.Release(job.attempt)]
-    if job.recovering and job.all_in(job.training):
-        mode = highest(fact.mode for fact in job.training.values())
-        return decided(job, now, p.Recovered(job.attempt - 1, mode, now - job.failed_at))
-    if _can_grow(job):
+        gone = any(name in facts.cleared for name in job.leaving)
+        return decided(leader, now, p.EndAttempt(attempt.number, None)) if gone else (leader, [])
+    if attempt.all_in(facts.cleared):
+        return decided(leader, now, p.AttemptOver(attempt.number, None, succeeded=True))
+    if facts.returned and attempt.all_in(facts.returned.union(facts.cleared)):
+        return leader.knowing(returned=frozenset()), [p.Release(attempt.number)]
+    if running.down_since is not None and attempt.all_in(facts.training):
+        mode = highest(fact.mode for fact in facts.training.values())
+        return decided(leader, now, p.Recovered(attempt.number - 1, mode, now - running.down_since))
+    if _can_grow(leader):
         if now >= job.joined_at + config.GROW_AFTER_S:
             remark = p.Remark("a node has come; restarting to take it in")
-            return decided(job, now, remark, p.EndAttempt(job.attempt, None))
-        job = replace(job, wake_at=min(job.wake_at, job.joined_at + config.GROW_AFTER_S))
-    return _watching(job, now)
+            return decided(leader, now, remark, p.EndAttempt(attempt.number, None))
+        leader = leader.until(job.joined_at + config.GROW_AFTER_S)
+    return _detect_hangs(leader, now)
 
 
-def _can_grow(job: Job) -> bool:
+def _can_grow(leader: Leader) -> bool:
     """Not in the middle of a restart, nor when the work is nearly done."""
-    room = len(job.assignments) < min(len(job.roster), job.spec.cluster.max_nodes)
-    return room and job.all_in(job.training) and not (job.pinned or job.cleared or job.returned)
+    attempt, facts = leader.job.attempt, leader.facts
+    room = len(attempt.assignments) < min(len(leader.job.roster), leader.spec.cluster.max_nodes)
+    busy = leader.pinned or facts.cleared or facts.returned
+    return room and attempt.all_in(facts.training) and not busy
 
 
-def _watching(job: Job, now: float) -> Step:
-    if job.watch.looking and job.all_in(job.watch.surveys):
-        weighed, finding = hang_detector.weigh(job.watch, ranks_of(job.watch.surveys), now)
-        job = replace(job, watch=weighed)
+def _detect_hangs(leader: Leader, now: float) -> Step:
+    attempt = leader.job.attempt
+    if leader.hangs.looking and attempt.all_in(leader.hangs.answers):
+        hangs, finding = hang_detector.weigh(leader.hangs, ranks_of(leader.hangs.answers), now)
+        leader = replace(leader, hangs=hangs)
         if isinstance(finding, Incident):
-            return restart_policy.judge(job, finding, now)
+            return restart_policy.judge(leader, finding, now)
         if finding:
-            return job, [finding]
-    if now >= job.watch.deadline:
-        looking, look = hang_detector.look(job.watch, job.attempt, now)
-        return replace(job, watch=looking), [look]
-    return replace(job, wake_at=min(job.wake_at, job.watch.deadline)), []
-
-
-def _judging(job: Job, now: float) -> Step:
-    return (
-        restart_policy.judge(job, restart_policy.cause(job), now)
-        if job.all_in(job.accounts)
-        else (job, [])
-    )
-
-
-def _ending(job: Job, now: float) -> Step:
-    if not job.all_in(job.cleared):
-        return job, []
-    return decided(job, now, p.AttemptOver(job.attempt, restart_policy.final_verdict(job)))
-
-
-_RULES = {
-    Phase.WAITING: starting.advance,
-    Phase.RUNNING: _running,
-    Phase.JUDGING: _judging,
-    Phase.ENDING: _ending,
-}
+            return leader, [finding]
+    if now >= leader.hangs.deadline:
+        hangs, collect = hang_detector.look(leader.hangs, attempt.number, now)
+        return replace(leader, hangs=hangs), [collect]
+    return leader.until(leader.hangs.deadline), []

@@ -9,53 +9,51 @@ from regroup.core.diagnosis import hangs
 from regroup.core.diagnosis.cause import amend, diagnose, diagnose_stop, has_failed, is_suspect
 from regroup.core.diagnosis.evidence import RankEvidence
 from regroup.core.diagnosis.incident import Incident
-from regroup.core.job import hang_detector
-from regroup.core.job.state import Job, Step, decided, ranks_of
+from regroup.core.job import hang_detector, restart_mode
+from regroup.core.job.leader_state import Leader, Step, decided, ranks_of
 from regroup.core.wire import protocol as p
 
-# An attempt made progress if it ran this long, or if a rank finished more collectives than
-# setting up a model takes.
-PROGRESS_COLLECTIVES = 8
+PROGRESS_COLLECTIVES = 8  # More than setting up a model takes.
 BACK_OFF_FROM = 3
 
 
-def cause(job: Job) -> Incident:
-    """Once every node has given its account or been lost."""
-    ranks = ranks_of(job.accounts)
-    if job.lost and not any(is_suspect(r) and not (r.death and r.death.fenced) for r in ranks):
-        return _node_lost(job)
-    if len(job.assignments) > 1 and not any(map(has_failed, ranks)):
+def cause(leader: Leader) -> Incident:
+    """Once every node has sent its diagnostics or been lost."""
+    attempt, ranks = leader.job.attempt, ranks_of(leader.facts.collected)
+    if attempt.lost and not any(is_suspect(r) and not (r.death and r.death.fenced) for r in ranks):
+        return _node_lost(leader)
+    if len(attempt.assignments) > 1 and not any(map(has_failed, ranks)):
         summary = "the launchers lost contact with each other; look at the network between them"
         return Incident(kind="node-lost", summary=summary, victims=tuple(r.rank for r in ranks))
     found = diagnose(ranks)
-    if job.lost:
+    if attempt.lost:
         return found  # Waits cannot be followed through ranks that gave no evidence.
-    hidden = hangs.find_fatal_mismatch(ranks) or hang_detector.timed_out(job.watch, ranks, found)
+    hidden = hangs.find_fatal_mismatch(ranks) or hang_detector.timed_out(leader.hangs, ranks, found)
     return hidden or hangs.explain_timeout(ranks) or found
 
 
-def judge(job: Job, incident: Incident, now: float) -> Step:
-    incident = replace(incident, attempt=job.attempt)
-    restartable = any(rank.diagnostics.restartable for rank in _evidence(job))
+def judge(leader: Leader, incident: Incident, now: float) -> Step:
+    job, evidence = leader.job, _evidence(leader)
+    incident = replace(incident, attempt=job.attempt.number)
     if not incident.restartable:
-        repeats = any((said := r.diagnostics.raised) and said.repeats for r in _evidence(job))
+        repeats = any((said := r.diagnostics.raised) and said.repeats for r in evidence)
         verdict = p.Verdict(incident, "would-repeat" if repeats else "user-quit", job.restarts)
-    elif incident.status in job.spec.no_restart_on:
+    elif incident.status in leader.spec.no_restart_on:
         verdict = p.Verdict(incident, "status-listed", job.restarts)
-    elif job.restarts >= job.spec.max_restarts:
+    elif job.restarts >= leader.spec.max_restarts:
+        restartable = any(rank.diagnostics.restartable for rank in evidence)
         verdict = p.Verdict(incident, "budget-spent", job.restarts, in_place=restartable)
     else:
-        streak = job.streak + 1 if _is_repeat(job, incident, now) else 1
-        job = replace(job, streak=streak)
-        # A failure that two restarts in place have not cured may lie in what the process keeps.
-        in_place = streak < BACK_OFF_FROM
+        streak = leader.streak + 1 if _is_repeat(leader, incident, now) else 1
+        leader = replace(leader, streak=streak)
+        in_place = restart_mode.allows_in_place(streak)
         verdict = p.Verdict(incident, "restart", job.restarts + 1, _back_off_s(streak), in_place)
-    return decided(job, now, p.EndAttempt(job.attempt, verdict))
+    return decided(leader, now, p.EndAttempt(job.attempt.number, verdict))
 
 
-def final_verdict(job: Job) -> p.Verdict | None:
+def final_verdict(leader: Leader, verdict: p.Verdict | None) -> p.Verdict | None:
     """Once every node has cleared."""
-    ranks, verdict = ranks_of(job.cleared), job.verdict
+    job, ranks = leader.job, ranks_of(leader.facts.cleared)
     if verdict:
         verdict = replace(verdict, incident=amend(verdict.incident, ranks))
     if job.stop is None:
@@ -66,41 +64,39 @@ def final_verdict(job: Job) -> p.Verdict | None:
     incident = diagnose_stop(ranks)
     if incident is None:
         return None
-    return p.Verdict(replace(incident, attempt=job.attempt), "stop", job.restarts)
+    return p.Verdict(replace(incident, attempt=job.attempt.number), "stop", job.restarts)
 
 
-def _node_lost(job: Job) -> Incident:
-    lost = job.lost
+def _node_lost(leader: Leader) -> Incident:
+    attempt, lost = leader.job.attempt, leader.job.attempt.lost
     others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
-    silence_s = job.spec.cluster.node_timeout_s
+    silence_s = leader.spec.cluster.node_timeout_s
+    present = (node for node in attempt.assignments if node.name in attempt.present)
     return Incident(
         kind="node-lost",
         host=lost[0].member.host,
         summary=f"node {lost[0].member}{others} fell silent for {silence_s:g} s",
-        ranks=tuple(rank for assignment in lost for rank in assignment.ranks),
-        victims=tuple(
-            rank
-            for assignment in job.assignments
-            if assignment.name in job.assigned
-            for rank in assignment.ranks
-        ),
+        ranks=tuple(rank for node in lost for rank in node.ranks),
+        victims=tuple(rank for node in present for rank in node.ranks),
     )
 
 
-def _evidence(job: Job) -> Sequence[RankEvidence]:
+def _evidence(leader: Leader) -> Sequence[RankEvidence]:
     """What this attempt's verdict rests on."""
-    return ranks_of(job.accounts) or job.watch.evidence
+    return ranks_of(leader.facts.collected) or leader.hangs.evidence
 
 
-def _is_repeat(job: Job, incident: Incident, now: float) -> bool:
-    last = job.last
+def _is_repeat(leader: Leader, incident: Incident, now: float) -> bool:
+    """The same failure as the last one, with no progress in between."""
+    last = leader.job.last
     if last is None or incident.injected or last.summary != incident.summary:
         return False
     # When all ranks meet one outage, chance picks the first. An exception's words then suffice.
     if last.rank != incident.rank and len(last.ranks) < 2 and len(incident.ranks) < 2:
         return False
-    collectives = max((rank.diagnostics.collectives for rank in _evidence(job)), default=0)
-    return now - job.since < config.PROGRESS_S and collectives < PROGRESS_COLLECTIVES
+    collectives = max((rank.diagnostics.collectives for rank in _evidence(leader)), default=0)
+    ran_s = now - leader.job.attempt.started_at
+    return ran_s < config.PROGRESS_S and collectives < PROGRESS_COLLECTIVES
 
 
 def _back_off_s(streak: int) -> float:

@@ -1,194 +1,170 @@
-"""What the job knows, and how each decision changes it. `job` has the rules.
+"""What every node knows of the job, and how each decision in the log changes that.
 
-Every node follows the decisions with `apply`, so any of them can go on as the leader. What comes
-from facts is the leader's alone. It is told again to the next one, which only begins anew to
-count repeats and to find the nodes pinned.
+    Waiting --enough nodes, back-off over--> Running --Trouble--> Judging
+     |  ^                                     |    |                 | every node's diagnostics
+     |  +------------- all Cleared -----------+    | a hang, a stop, v
+     v  +------------- all Cleared ------------    +-- a node ---> Ending
+    Over                                               lost or come
+
+Every node follows the log with `apply`, so any of them can go on as the leader. Whatever has to
+survive a leader therefore belongs in a decision. Moments are on the clock of the node that reads.
 """
 
-import math
-from collections.abc import Mapping
-from enum import Enum, auto
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from regroup.core.diagnosis.evidence import RankEvidence
 from regroup.core.diagnosis.incident import Incident
-from regroup.core.diagnosis.stragglers import Pace
 from regroup.core.job.assigning import STRIKES, Assignment, Assignments, Member
-from regroup.core.job.hang_detector import HangDetector
 from regroup.core.snapshot.placement import Kept
 from regroup.core.spec import JobSpec
 from regroup.core.wire import protocol as p
 from regroup.core.wire.record import Record
 
 
-class Phase(Enum):
-    WAITING = auto()
-    RUNNING = auto()
-    JUDGING = auto()
-    ENDING = auto()
-    OVER = auto()
-
-
-class Job(Record, frozen=True):
-    spec: JobSpec
-    # From decisions.
-    lead: p.Lead = p.Lead("", 0, "")
-    roster: Mapping[str, Member] = {}
-    gone: frozenset[str] = frozenset()
-    leaving: Mapping[str, int] = {}  # With the signal that each got.
-    phase: Phase = Phase.WAITING
-    attempt: int = -1
-    assignments: Assignments = ()
-    assigned: frozenset[str] = frozenset()  # Those of them that are still on the roster.
-    done: frozenset[str] = frozenset()  # Those that went once their ranks had ended.
-    kept: Mapping[str, Kept] = {}
-    restarts: int = 0
-    verdict: p.Verdict | None = None  # Of this attempt.
-    last: Incident | None = None  # The newest incident that a restart followed.
-    recovering: bool = False
-    culprits: tuple[str, ...] = ()
-    stragglers: frozenset[int] = frozenset()  # Those that have been named.
+class Waiting(Record, frozen=True, tag="job.waiting"):
+    since: float = 0.0
+    delay_s: float = 0.0  # The back-off.
+    down_since: float | None = None  # If the next attempt recovers from an incident.
     settle: p.Settle | None = None
-    stop: int | None = None
-    result: p.Finish | None = None  # Once it is certain.
-    since: float = 0.0  # Of the wait for nodes, or of the attempt.
-    joined_at: float = 0.0
-    failed_at: float = 0.0
-    restart_at: float = 0.0
-    settle_at: float = 0.0
-    # From facts.
-    store_ports: Mapping[str, int] = {}
-    knocking: Mapping[str, tuple[Member, float]] = {}  # Those whose node rank is taken, and since.
-    training: Mapping[str, p.Training] = {}
-    returned: frozenset[str] = frozenset()
-    accounts: Mapping[str, p.Account] = {}
-    cleared: Mapping[str, p.Cleared] = {}
-    settled: frozenset[str] = frozenset()
-    streak: int = 0  # How often running `last` has come with no progress in between.
-    watch: HangDetector = HangDetector(None)
-    paces: Mapping[int, Pace] = {}
-    pinned: bool = False  # A change of assignments would cost the state, so none is made by choice.
-    noticed_s: float = 0.0  # How long the wait for nodes had lasted at the last notice.
-    wake_at: float = math.inf  # When a rule next wants to be asked.
+    settle_since: float = 0.0
 
-    def all_in(self, answers: "Mapping[str, object] | frozenset[str]") -> bool:
-        """Whether every assigned node has answered or expired."""
-        return len(answers) >= len(self.assigned) and all(name in answers for name in self.assigned)
+
+class Running(Record, frozen=True, tag="job.running"):
+    down_since: float | None = None  # Until it trains again after an incident.
+
+
+class Judging(Record, frozen=True, tag="job.judging"):
+    down_since: float
+
+
+class Ending(Record, frozen=True, tag="job.ending"):
+    down_since: float
+    verdict: p.Verdict | None = None
+
+
+class Over(Record, frozen=True, tag="job.over"):
+    pass
+
+
+class Attempt(Record, frozen=True):
+    number: int = -1
+    assignments: Assignments = ()
+    present: frozenset[str] = frozenset()  # Those of its nodes that are still on the roster.
+    done: frozenset[str] = frozenset()  # Those that went once their ranks had ended.
+    kept: Mapping[str, Kept] = {}  # The snapshots that it began with.
+    started_at: float = 0.0
+
+    def all_in(self, answers: Collection[str]) -> bool:
+        """Whether each of its nodes has answered or been dropped."""
+        return len(answers) >= len(self.present) and all(name in answers for name in self.present)
 
     @property
     def lost(self) -> list[Assignment]:
-        """Assignments whose nodes went before their ranks were done."""
-        if len(self.assigned) == len(self.assignments):
+        """The nodes that went before their ranks were done."""
+        if len(self.present) == len(self.assignments):
             return []
-        return [
-            s for s in self.assignments if s.name not in self.assigned and s.name not in self.done
-        ]
+        accounted = self.present | self.done
+        return [node for node in self.assignments if node.name not in accounted]
 
 
-Step = tuple[Job, list[p.Decision]]
+class Job(Record, frozen=True):
+    phase: Waiting | Running | Judging | Ending | Over = Waiting()
+    attempt: Attempt = Attempt()  # The newest.
+    lead: p.Lead = p.Lead("", 0, "")
+    roster: Mapping[str, Member] = {}
+    joined_at: float = 0.0  # When its newest member was admitted.
+    gone: frozenset[str] = frozenset()
+    leaving: Mapping[str, int] = {}  # With the signal that each got.
+    restarts: int = 0
+    last: Incident | None = None  # The newest incident that a restart followed.
+    culprits: tuple[str, ...] = ()
+    stragglers: frozenset[int] = frozenset()  # Those that have been named.
+    stop: int | None = None
+    result: p.Finish | None = None  # Once it is certain.
 
 
-def ranks_of(answers: Mapping[str, p.Account | p.Survey | p.Cleared]) -> list[RankEvidence]:
-    ranks = (rank for answer in answers.values() for rank in answer.ranks)
-    return sorted(ranks, key=lambda rank: rank.rank)
-
-
-def decided(job: Job, now: float, *decisions: p.Decision) -> Step:
-    for decision in decisions:
-        job = apply(job, decision, now)
-    return job, list(decisions)
-
-
-def apply(job: Job, decision: p.Decision, now: float) -> Job:
-    match decision:
-        case p.Lead():
-            return replace(job, lead=decision, since=now if job.attempt < 0 else job.since)
-        case p.Admitted(member=member):
+def apply(spec: JobSpec, job: Job, decision: p.Decision, now: float) -> Job:
+    match decision, job.phase:
+        case p.Lead(), _:
+            phase = Waiting(now) if job.attempt.number < 0 else job.phase
+            return replace(job, lead=decision, phase=phase)
+        case p.Admitted(member=member), _:
             return replace(job, roster={**job.roster, member.name: member}, joined_at=now)
-        case p.Refused():
-            return replace(job, gone=job.gone | {decision.node})
-        case p.Dropped(member=Member(name=name)):
-            return replace(
-                job,
-                roster={key: member for key, member in job.roster.items() if key != name},
-                leaving={key: signum for key, signum in job.leaving.items() if key != name},
-                assigned=job.assigned - {name},
-                done=job.done | {name} if decision.done else job.done,
-                gone=job.gone | {name},
-            )
-        case p.StartAttempt():
-            return _started(job, decision, now)
-        case p.Testify():
-            return replace(job, phase=Phase.JUDGING, failed_at=now)
-        case p.EndAttempt(verdict=verdict):
-            if job.phase is Phase.RUNNING:  # A lost node was last heard of a timeout ago.
-                job = replace(job, failed_at=now - job.spec.cluster.node_timeout_s * bool(job.lost))
+        case p.Refused(node=name), _:
+            return replace(job, gone=job.gone | {name})
+        case p.Dropped() as dropped, _:
+            return _dropped(job, dropped.member.name, dropped.done)
+        case p.StartAttempt() as start, Waiting(down_since=down_since):
+            nodes = start.assignments
+            names = frozenset(node.name for node in nodes)
+            attempt = Attempt(start.attempt, nodes, names, kept=start.kept, started_at=now)
+            culprits = job.culprits if nodes == job.attempt.assignments else ()
+            return replace(job, phase=Running(down_since), attempt=attempt, culprits=culprits)
+        case p.Recovered(), _:
+            return replace(job, phase=Running())
+        case p.Collect(purpose="verdict"), _:
+            return replace(job, phase=Judging(now))
+        case p.EndAttempt(verdict=verdict), phase:
+            silent_s = spec.cluster.node_timeout_s if job.attempt.lost else 0.0
+            down_since = phase.down_since if isinstance(phase, Judging) else now - silent_s
             restarts = verdict.restarts if verdict else job.restarts
-            return replace(job, phase=Phase.ENDING, verdict=verdict, restarts=restarts)
-        case p.AttemptOver():
-            return _over(job, decision, now)
-        case p.Settle():
-            return replace(job, settle=decision, settled=frozenset(), settle_at=now)
-        case p.Recovered():
-            return replace(job, recovering=False)
-        case p.Straggling():
-            return replace(job, stragglers=job.stragglers | {decision.straggler.rank})
-        case p.Stop(node=str(name)):
-            return replace(job, leaving={**job.leaving, name: decision.signum})
-        case p.Stop(signum=signum):
-            phase = Phase.WAITING if job.phase is Phase.WAITING else Phase.ENDING
-            return replace(job, phase=phase, stop=signum, result=p.Finish("stopped", 128 + signum))
-        case p.GiveUp():
+            return replace(job, phase=Ending(down_since, verdict), restarts=restarts)
+        case p.AttemptOver() as over, _:
+            return _over(job, over, now)
+        case p.Settle() as settle, Waiting() as waiting:
+            return replace(job, phase=replace(waiting, settle=settle, settle_since=now))
+        case p.Straggling(straggler=straggler), _:
+            return replace(job, stragglers=job.stragglers | {straggler.rank})
+        case p.Stop(node=str(name), signum=signum), _:
+            return replace(job, leaving={**job.leaving, name: signum})
+        case p.Stop(signum=signum), phase:
+            phase = Ending(now) if isinstance(phase, Running | Judging) else phase
+            result = job.result or p.Finish("stopped", 128 + signum)
+            return replace(job, phase=phase, stop=signum, result=result)
+        case p.GiveUp(), _:
             return replace(job, result=p.Finish("failed", 1))
-        case p.Finish():
-            return replace(job, phase=Phase.OVER, result=decision)
+        case p.Finish() as finish, _:
+            return replace(job, phase=Over(), result=finish)
     return job
 
 
-def _started(job: Job, start: p.StartAttempt, now: float) -> Job:
+def as_of(job: Job, now: float) -> Job:
+    """Another node's record, with its moments as if its whole log had been read just now."""
+    moments = {"since", "down_since", "settle_since"}.intersection(job.phase.__struct_fields__)
+    phase = replace(job.phase, **{m: now for m in moments if getattr(job.phase, m) is not None})
+    return replace(job, phase=phase, joined_at=now, attempt=replace(job.attempt, started_at=now))
+
+
+def _dropped(job: Job, name: str, done: bool) -> Job:
+    attempt = replace(job.attempt, present=job.attempt.present - {name})
     return replace(
         job,
-        phase=Phase.RUNNING,
-        attempt=start.attempt,
-        assignments=start.assignments,
-        assigned=frozenset(assignment.name for assignment in start.assignments),
-        done=frozenset(),
-        kept=start.kept,
-        verdict=None,
-        settle=None,
-        culprits=job.culprits if start.assignments == job.assignments else (),
-        since=now,
-        watch=HangDetector(job.spec.hang_timeout_s, familiar=job.watch.familiar),
-        paces={},
-        training={},
-        returned=frozenset(),
-        accounts={},
-        cleared={},
+        roster={key: member for key, member in job.roster.items() if key != name},
+        leaving={key: signum for key, signum in job.leaving.items() if key != name},
+        attempt=replace(attempt, done=attempt.done | {name}) if done else attempt,
+        gone=job.gone | {name},
     )
 
 
 def _over(job: Job, over: p.AttemptOver, now: float) -> Job:
-    verdict = over.verdict
-    job = replace(job, phase=Phase.WAITING, verdict=verdict, since=now, noticed_s=0.0)
-    job = replace(job, restart_at=now + (verdict.delay_s if verdict else 0), recovering=False)
+    verdict, before = over.verdict, job.phase
+    job = replace(job, phase=Waiting(now))
     if job.result:
         return job
     if over.succeeded:
         return replace(job, result=p.Finish("succeeded", 0))
-    if verdict is None:
+    if verdict is None or not isinstance(before, Ending):
         return job
     incident = verdict.incident
     if verdict.then != "restart":
         return replace(job, result=p.Finish("failed", incident.status))
     guilty = set(incident.ranks if not incident.injected else ())
-    culprit = next(
-        (
-            assignment.name
-            for assignment in job.assignments
-            if guilty and guilty <= {*assignment.ranks}
-        ),
-        "",
+    nodes = job.attempt.assignments
+    culprit = next((node.name for node in nodes if guilty and guilty <= {*node.ranks}), "")
+    return replace(
+        job,
+        phase=Waiting(now, verdict.delay_s, before.down_since),
+        last=incident,
+        culprits=(*job.culprits, culprit)[-STRIKES:],
     )
-    culprits = (*job.culprits, culprit)[-STRIKES:]
-    return replace(job, last=incident, recovering=True, culprits=culprits)

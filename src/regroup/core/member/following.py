@@ -5,88 +5,97 @@ import math
 from msgspec.structs import replace
 
 from regroup.core import config
-from regroup.core.job import state
-from regroup.core.job.state import Phase
+from regroup.core import events as e
+from regroup.core.actions import Identify, Output, Say, Show
+from regroup.core.job import assigning
+from regroup.core.job.state import Waiting, apply, as_of
 from regroup.core.member import leading, leaving
 from regroup.core.member import state as s
-from regroup.core.member.state import Membership, Step
+from regroup.core.member.state import Active, Joining, Membership, Online, Retiring, Step
 from regroup.core.wire import protocol as p
-from regroup.core.wire import rendezvous as k
+from regroup.core.wire import rendezvous as r
 
 
-def read(membership: Membership, entry: k.Entry, now: float) -> Step:
-    membership = replace(membership, read=entry.number + 1, read_at=now, date=entry.date)
-    actions: list[s.Action] = []
-    for decision in entry.decisions:
-        decision = leading.reassigned(decision, (), membership.view.assignments)
-        assigned = membership.name in membership.view.assigned
-        view = state.apply(membership.view, decision, now)
-        membership = replace(s.recorded(membership, decision, now), view=view)
-        if membership.welcomed:
-            ours = isinstance(decision, p.Dropped) and decision.member.name == membership.name
-            actions += [] if ours else [s.Show(decision)]
-            actions += [s.Obey(decision)] if _concerns(membership, decision, assigned) else []
+def begin(membership: Membership, summary: r.Summary, now: float) -> Membership:
+    """In place of the entries before it."""
+    log = replace(membership.log, read=summary.read, read_at=now)
+    report = replace(summary.report, ignored_records=membership.report.ignored_records)
+    return replace(membership, job=as_of(summary.job, now), report=report, log=log)
+
+
+def read(membership: Membership, entry: r.Entry, now: float) -> Step:
+    log = replace(membership.log, read=entry.number + 1, read_at=now, date=entry.date)
+    membership, outputs = replace(membership, log=log), list[Output]()
+    for short in entry.decisions:
+        attempt = membership.job.attempt
+        decision = leading.with_assignments(short, (), attempt.assignments)
+        job = apply(membership.spec, membership.job, decision, now)
+        membership = replace(s.recorded(membership, decision, now), job=job)
+        if not isinstance(membership.phase, Joining):
+            outputs += _pass_on(decision, membership.name, membership.name in attempt.present)
         elif isinstance(decision, p.Finish):
             text = "a job with this id has just ended; waiting for the nodes of the next"
-            anew = replace(
-                s.start_over(membership, now + config.JOIN_AGAIN_S), nonce=membership.nonce
-            )
-            return anew, [s.Say(text)]
+            return s.start_over(membership, now + config.JOIN_AGAIN_S, log.nonce), [Say(text)]
         membership, more = _follow(membership, decision, now)
-        actions += more
-        if membership.end:
+        outputs += more
+        if isinstance(membership.phase, Retiring):
             break
-    return membership, actions
+    return membership, outputs + leading.summarise(membership)
 
 
-def _concerns(membership: Membership, decision: p.Decision, assigned: bool) -> bool:
-    if isinstance(decision, p.Stop):
-        return decision.node in (None, membership.name)
-    return assigned or isinstance(decision, p.StartAttempt)
+def _pass_on(decision: p.Decision, name: str, has_ranks: bool) -> list[Output]:
+    """To the console and, if it concerns them, to the launcher's other parts."""
+    if isinstance(decision, p.Dropped) and decision.member.name == name:
+        return []
+    concerns = decision.node in (None, name) if isinstance(decision, p.Stop) else has_ranks
+    return [Show(decision), decision] if concerns else [Show(decision)]
 
 
 def _follow(membership: Membership, decision: p.Decision, now: float) -> Step:
+    name, standing = membership.name, membership.outbox.standing
     match decision:
         case p.Lead():
-            ours = decision.node == membership.name and membership.bid is not None
-            early = membership.early
-            membership = replace(membership, job=membership.view if ours else None, early=())
-            actions: list[s.Action] = []
-            for heard in early:
-                membership, more = leading.heard(membership, heard, now)
-                actions += more
-            return s.stand(s.check_now(membership, now)), actions
-        case p.Admitted() if decision.member.name == membership.name:
-            spare: list[s.Action] = [] if membership.view.phase is Phase.WAITING else [s.Spare()]
-            return replace(membership, welcomed=True), [s.Obey(decision), *spare]
-        case p.Refused() if decision.node == membership.name:
+            membership, outputs = leading.follow(membership, decision, now)
+            return s.tell_again(s.check_now(membership, now)), outputs
+        case p.Admitted() if decision.member.name == name:
+            spare = [] if isinstance(membership.job.phase, Waiting) else [e.Spare()]
+            identify = Identify(name, membership.log.nonce)
+            return replace(membership, phase=Active()), [identify, *spare]
+        case p.Refused() if decision.node == name:
             return leaving.sever(membership, decision.reason, now)
-        case p.Dropped(signum=int(signum)) if decision.member.name == membership.name:
+        case p.Dropped(signum=int(signum)) if decision.member.name == name:
             return leaving.finish(membership, p.Finish("stopped", 128 + signum), now)
-        case p.Dropped() if decision.member.name == membership.name:
+        case p.Dropped() if decision.member.name == name:
             return _evicted(membership, now)
-        case p.StartAttempt():
-            stops = (
-                fact for fact in membership.standing if isinstance(fact, p.StopAsked | p.Broken)
+        case p.StartAttempt() if isinstance(membership.phase, Active):
+            stops = (fact for fact in standing if isinstance(fact, p.StopAsked | p.Broken))
+            place = assigning.place(
+                decision.assignments, name, decision.attempt, decision.store_port
             )
-            spare = [] if membership.name in membership.view.assigned else [s.Spare()]
-            return replace(membership, standing=tuple(stops)), spare if membership.admitted else []
+            spare = [] if place else [e.Spare()]
+            return membership.posting(standing=tuple(stops)), [e.Assigned(decision, place), *spare]
         case p.Release():
-            standing = (fact for fact in membership.standing if not isinstance(fact, p.Returned))
-            return replace(membership, standing=tuple(standing)), []
+            others = (fact for fact in standing if not isinstance(fact, p.Returned))
+            return membership.posting(standing=tuple(others)), []
         case p.Finish():
             return leaving.retiring(membership, decision, now), []
     return membership, []
 
 
 def _evicted(membership: Membership, now: float) -> Step:
-    for fact in membership.standing:
+    for fact in membership.outbox.standing:
         if isinstance(fact, p.StopAsked | p.Broken):
             return leaving.finish(membership, leaving.own_end(fact), now)
+    client = membership.client
+    if isinstance(client, Online) and client.renew_at < math.inf:
+        client = replace(client, renew_at=now)
     membership = replace(
-        membership, member=s.renamed(membership), lives=membership.lives + 1, job=None
+        membership.posting(ready=False, standing=(), unsent=()),
+        member=s.renamed(membership.member),
+        phase=s.Rejoining(now),
+        role=None,
+        client=client,
+        lease=replace(membership.lease, held=False),
     )
-    membership = replace(membership, ready=False, claimed=False, standing=(), unsent=(), since=now)
     text = "the job has gone on without this node, which was silent too long"
-    renew_at = membership.renew_at if membership.renew_at == math.inf else now
-    return replace(membership, renew_at=renew_at), [s.Say(text), s.Evict()]
+    return membership, [Say(text), e.Evicted()]

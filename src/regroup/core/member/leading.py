@@ -1,68 +1,89 @@
-"""How a launcher comes to lead, and publishes what its job decides.
+"""How a launcher comes to lead, and publishes what it decides for the job.
 
-The leader is whoever published the last Lead. A member that finds the leader's lease expired bids
+The leader is whoever published the last Lead. A member that finds the leader's lease run out bids
 for the next entry of the log; since an entry can be written once, the old leader's next decision
 or the bid fails.
 """
 
 from msgspec.structs import replace
 
-from regroup.core.job import leader, state
+from regroup.core.actions import Output
+from regroup.core.job import leader, leader_state
 from regroup.core.job.assigning import Assignments
-from regroup.core.member import state as s
-from regroup.core.member.state import Membership, Step
+from regroup.core.job.leader_state import Leader
+from regroup.core.job.state import Over
+from regroup.core.member.state import Active, Candidate, Membership, Online, Step
 from regroup.core.wire import protocol as p
-from regroup.core.wire import rendezvous as k
+from regroup.core.wire import rendezvous as r
+
+SUMMARY_EVERY = 200  # Entries. A restart takes about five.
 
 
-def heard(membership: Membership, event: k.Heard, now: float) -> Step:
-    if membership.job and event.term == membership.job.lead.term:
-        return led(membership, leader.decide(membership.job, event.node, event.fact, now))
-    if membership.bid and event.term == membership.bid[0] > membership.view.lead.term:
-        return replace(membership, early=(*membership.early, event)), []
+def heard(membership: Membership, event: r.Heard, now: float) -> Step:
+    match membership.role:
+        case Leader() as role if event.term == role.job.lead.term:
+            return publish(membership, leader.decide(role, event.node, event.fact, now))
+        case Candidate() as role if event.term == role.lead.term:
+            return replace(membership, role=replace(role, early=(*role.early, event))), []
     return membership, []
 
 
 def lead(membership: Membership, now: float) -> Step:
-    if membership.job:
-        due = now >= membership.job.wake_at
-        return led(membership, leader.tick(membership.job, now)) if due else (membership, [])
-    node = membership.view.lead.node
-    vacant = node == membership.name or node in membership.view.gone
-    return (
-        bid(membership)
-        if vacant and membership.admitted and membership.linked
-        else (membership, [])
-    )
+    role, job = membership.role, membership.job
+    if isinstance(role, Leader):
+        due = now >= role.wake_at
+        return publish(membership, leader.tick(role, now)) if due else (membership, [])
+    vacant = job.lead.node == membership.name or job.lead.node in job.gone
+    able = isinstance(membership.phase, Active) and isinstance(membership.client, Online)
+    return bid(membership) if vacant and able else (membership, [])
 
 
 def bid(membership: Membership) -> Step:
-    view = membership.view
-    place = (view.lead.term + 1, membership.read)
-    if membership.bid == place:
+    role, last, read = membership.role, membership.job.lead, membership.log.read
+    if isinstance(role, Candidate) and role.after == read:
         return membership, []
-    taking = p.Lead(membership.name, place[0], view.lead.run_id or view.spec.run_id)
-    return replace(membership, bid=place), [k.Publish(taking.term, (taking,), membership.read)]
+    run_id = last.run_id or membership.spec.run_id
+    lead = p.Lead(membership.name, last.term + 1, run_id, membership.connections)
+    return replace(membership, role=Candidate(lead, read)), [r.Publish(lead.term, (lead,), read)]
 
 
-def led(membership: Membership, step: state.Step) -> Step:
+def follow(membership: Membership, lead: p.Lead, now: float) -> Step:
+    """A Lead has been read. It may be this launcher's own bid."""
+    role, outputs = membership.role, list[Output]()
+    if not (isinstance(role, Candidate) and role.lead == lead):
+        return replace(membership, role=None), []
+    membership = replace(membership, role=leader_state.new_leader(membership.spec, membership.job))
+    for event in role.early:
+        membership, more = heard(membership, event, now)
+        outputs += more
+    return membership, outputs
+
+
+def publish(membership: Membership, step: leader_state.Step) -> Step:
     ahead, decisions = step
-    before = membership.job.assignments if membership.job else ()
-    short = tuple(reassigned(decision, before, ()) for decision in decisions)
-    publish: list[s.Action] = [k.Publish(ahead.lead.term, short)] if short else []
-    return replace(membership, job=ahead), publish
+    role = membership.role
+    before = role.job.attempt.assignments if isinstance(role, Leader) else ()
+    short = tuple(with_assignments(decision, before, ()) for decision in decisions)
+    entry: list[Output] = [r.Publish(ahead.job.lead.term, short)] if short else []
+    return replace(membership, role=ahead), entry
 
 
-def reassigned(decision: p.Decision, old: Assignments, new: Assignments) -> p.Decision:
-    """Assignments that stay are left out of the log, or its traffic would grow with nodes squared."""
+def summarise(membership: Membership) -> list[Output]:
+    """So that a node that joins in the job's third week need not read all of its log."""
+    read, job = membership.log.read, membership.job
+    if read % SUMMARY_EVERY or not isinstance(membership.role, Leader):
+        return []
+    report = replace(membership.report, ignored_records=0, injections=())
+    return [] if isinstance(job.phase, Over) else [r.Summarise(r.Summary(read, job, report))]
+
+
+def with_assignments(decision: p.Decision, old: Assignments, new: Assignments) -> p.Decision:
+    """Those that stay are left out of the log, or its traffic would grow with nodes squared."""
     if not isinstance(decision, p.StartAttempt):
         return decision
     kept = {
-        n: replace(k, assignments=new) if k.assignments == old else k
-        for n, k in decision.kept.items()
+        state: replace(one, assignments=new) if one.assignments == old else one
+        for state, one in decision.kept.items()
     }
-    return replace(
-        decision,
-        assignments=new if decision.assignments == old else decision.assignments,
-        kept=kept,
-    )
+    assignments = new if decision.assignments == old else decision.assignments
+    return replace(decision, assignments=assignments, kept=kept)

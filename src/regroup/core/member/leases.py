@@ -1,67 +1,75 @@
-"""A launcher renews its own lease, and checks those of the nodes that it depends on."""
+"""A launcher renews its own lease, and checks those of the nodes that it depends on.
+
+The leader checks every node's, and the others check the leader's. `fence` has what a lease that
+runs out means for its node's ranks.
+"""
 
 import math
 
 from msgspec.structs import replace
 
 from regroup.core import config
+from regroup.core.actions import CheckPeers
 from regroup.core.job import leader
+from regroup.core.job.leader_state import Leader
 from regroup.core.member import leading, leaving
 from regroup.core.member import state as s
-from regroup.core.member.state import Membership, Step
-from regroup.core.wire import rendezvous as k
-
-# In node timeouts.
+from regroup.core.member.state import Active, Membership, Offline, Rejoining, Step
+from regroup.core.wire import rendezvous as r
 
 
 def renew(membership: Membership, now: float) -> Step:
-    if membership.cluster.alone or not membership.linked or now < membership.renew_at:
+    client = membership.client
+    if isinstance(client, Offline) or now < client.renew_at:
         return membership, []
-    return replace(membership, renew_at=math.inf), [k.Renew(membership.name)]
+    return replace(membership, client=replace(client, renew_at=math.inf)), [
+        r.Renew(membership.name)
+    ]
 
 
-def renewed(membership: Membership, event: k.Renewed, now: float) -> Membership:
-    renew_at = now + config.RENEW_EVERY * membership.cluster.node_timeout_s
-    current = event.node == membership.name
-    membership = replace(membership, renewed_at=now, claimed=current, complaint="")
-    return replace(membership, renew_at=renew_at if current else now)
+def renewed(membership: Membership, event: r.Renewed, now: float) -> Step:
+    held = event.node == membership.name
+    renew_at = now + config.RENEW_EVERY * membership.cluster.node_timeout_s if held else now
+    lease = replace(membership.lease, held=held, renewed_at=now)
+    client = replace(membership.client, renew_at=renew_at)
+    return replace(membership, lease=lease, client=client, complaint=""), [CheckPeers()]
 
 
 def check(membership: Membership, now: float) -> Step:
-    if membership.cluster.alone or not membership.linked or now < membership.check_at:
+    client, job = membership.client, membership.job
+    if isinstance(client, Offline) or now < client.check_at:
         return membership, []
-    view = membership.view
-    everyone = membership.job or membership.end or not membership.admitted
-    nodes = {view.lead.node, *(view.roster if everyone else ())} - {""}
-    return replace(membership, check_at=math.inf), [k.Check(tuple(sorted(nodes)))]
+    everyone = isinstance(membership.role, Leader) or not isinstance(membership.phase, Active)
+    nodes = {job.lead.node, *(job.roster if everyone else ())} - {""}
+    client = replace(client, check_at=math.inf)
+    return replace(membership, client=client), [r.Check(tuple(sorted(nodes)))]
 
 
-def checked(membership: Membership, event: k.Checked, now: float) -> Step:
-    timeout_s, view = membership.cluster.node_timeout_s, membership.view
+def checked(membership: Membership, event: r.Checked, now: float) -> Step:
+    timeout_s, job, lease = membership.cluster.node_timeout_s, membership.job, membership.lease
     # If we could not look for a while, the others may not have been able to renew.
-    if (
-        membership.checked_at is not None
-        and event.at - membership.checked_at > config.BLIND * timeout_s
-    ):
-        membership = replace(membership, trust_at=event.at + timeout_s)
-    deputy = next((name for name in view.roster if name != view.lead.node), None)
-    every_s = config.RENEW_EVERY * timeout_s
-    if membership.job or membership.name == deputy:
-        every_s = min(
-            every_s,
-            config.CHECK_LEASES_S
-            + config.CHECK_PER_NODE_S * len(view.roster) * bool(membership.job),
-        )
-    membership = replace(membership, checked_at=event.at, check_at=now + every_s)
-    absent = set(event.absent) - {membership.name} if event.at >= membership.trust_at else set()
-    if membership.job:
-        return leading.led(membership, leader.expire(membership.job, sorted(absent), now))
-    if membership.admitted:
-        return leading.bid(membership) if view.lead.node in absent else (membership, [])
+    if lease.checked_at is not None and event.at - lease.checked_at > config.BLIND * timeout_s:
+        lease = replace(lease, trust_at=event.at + timeout_s)
+    client = replace(membership.client, check_at=now + _check_every_s(membership))
+    membership = replace(membership, lease=replace(lease, checked_at=event.at), client=client)
+    absent = set(event.absent) - {membership.name} if event.at >= lease.trust_at else set()
+    if isinstance(membership.role, Leader):
+        return leading.publish(membership, leader.expire(membership.role, sorted(absent), now))
+    if isinstance(membership.phase, Active):
+        return leading.bid(membership) if job.lead.node in absent else (membership, [])
     # In the middle of a long log, the roster is of nodes that others have long since replaced.
-    reading = now < membership.read_at + timeout_s
-    if reading or not absent >= {*view.roster, view.lead.node} - {""}:
+    reading = now < membership.log.read_at + timeout_s
+    if reading or not absent >= {*job.roster, job.lead.node} - {""}:
         return membership, []
-    if membership.welcomed:
+    if isinstance(membership.phase, Rejoining):
         return leaving.sever(membership, "no other node of the job is left", now)
-    return replace(s.start_over(membership, now), nonce=membership.nonce), []
+    return s.start_over(membership, now, forsaken=membership.log.nonce), []
+
+
+def _check_every_s(membership: Membership) -> float:
+    """Often on the leader, and on the one node that would take over from it first."""
+    job, seldom_s = membership.job, config.RENEW_EVERY * membership.cluster.node_timeout_s
+    if isinstance(membership.role, Leader):
+        return min(seldom_s, config.CHECK_LEASES_S + config.CHECK_PER_NODE_S * len(job.roster))
+    deputy = next((name for name in job.roster if name != job.lead.node), None)
+    return min(seldom_s, config.CHECK_LEASES_S) if membership.name == deputy else seldom_s

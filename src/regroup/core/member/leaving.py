@@ -1,18 +1,20 @@
-"""How a launcher's part ends: by the job's word or without it, and then out of the backend."""
+"""How a launcher's part ends, by the job's decision or without it, and it gives up its lease."""
 
 import math
 
 from msgspec.structs import replace
 
 from regroup.core import config
+from regroup.core import events as e
+from regroup.core.actions import Exit, Output, Say, Show
 from regroup.core.diagnosis.incident import Incident
 from regroup.core.job.assigning import world_size
-from regroup.core.job.state import Phase
+from regroup.core.job.state import Ending, Over, Waiting
 from regroup.core.member import state as s
-from regroup.core.member.state import Membership, Step
+from regroup.core.member.state import Active, Joining, Membership, Offline, Online, Retiring, Step
 from regroup.core.report import Report
 from regroup.core.wire import protocol as p
-from regroup.core.wire import rendezvous as k
+from regroup.core.wire import rendezvous as r
 
 
 def own_end(fact: p.StopAsked | p.Broken) -> p.Finish:
@@ -23,82 +25,78 @@ def own_end(fact: p.StopAsked | p.Broken) -> p.Finish:
 
 def sever(membership: Membership, reason: str, now: float) -> Step:
     """End this node's part, with no word from the job."""
-    view, actions = membership.view, list[s.Action]()
-    if membership.name in view.assigned and view.phase is not Phase.WAITING and not view.result:
-        victims = tuple(range(world_size(view.assignments)))
-        incident = Incident(attempt=view.attempt, kind="node-lost", summary=reason, victims=victims)
-        verdict = view.verdict or p.Verdict(incident, "severed", view.restarts)
-        over = p.AttemptOver(view.attempt, replace(verdict, then="severed"))
-        membership, actions = s.recorded(membership, over, now), [s.Show(over)]
-    if not actions or view.verdict:
-        actions.append(s.Say(reason))
-    end = (membership.welcomed and view.result) or p.Finish("failed", 1)
-    membership, more = finish(membership, end, now)
-    return membership, actions + more
+    job, attempt = membership.job, membership.job.attempt
+    outputs: list[Output] = [Say(reason)]
+    if membership.name in attempt.present and not (isinstance(job.phase, Waiting) or job.result):
+        victims = tuple(range(world_size(attempt.assignments)))
+        lost = Incident(attempt=attempt.number, kind="node-lost", summary=reason, victims=victims)
+        known = job.phase.verdict if isinstance(job.phase, Ending) else None
+        verdict = replace(known or p.Verdict(lost, "severed", job.restarts), then="severed")
+        over = p.AttemptOver(attempt.number, verdict)
+        membership = s.recorded(membership, over, now)
+        outputs = [Show(over), *outputs] if known else [Show(over)]
+    result = None if isinstance(membership.phase, Joining) else job.result
+    return finish(membership, result or p.Finish("failed", 1), now)[0], outputs
 
 
 def finish(membership: Membership, end: p.Finish, now: float) -> Step:
-    if not membership.welcomed:  # That job's report is not this launcher's to tell.
-        membership = replace(membership, report=Report(run_id=membership.view.spec.run_id))
-    return replace(s.recorded(membership, end, now), end=end, retire_at=now, job=None), []
+    if isinstance(membership.phase, Joining):  # That job's report is not this launcher's to give.
+        membership = replace(membership, report=Report(run_id=membership.spec.run_id))
+    return replace(s.recorded(membership, end, now), phase=Retiring(end, now), role=None), []
 
 
 def retiring(membership: Membership, end: p.Finish, now: float) -> Membership:
     """Whoever is to take the log away stays until the others have read it."""
-    stays = membership.member.hosts_backend or membership.view.lead.node == membership.name
-    stay_s = membership.cluster.node_timeout_s * stays
-    return s.check_now(replace(membership, end=end, retire_at=now + stay_s), now)
+    stays = membership.member.hosts_backend or membership.job.lead.node == membership.name
+    retire_at = now + membership.cluster.node_timeout_s * stays
+    return s.check_now(replace(membership, phase=Retiring(end, retire_at)), now)
 
 
-def note_retiring(membership: Membership, event: s.Event, now: float) -> Membership:
-    if isinstance(event, k.Checked) and membership.exit_at == math.inf:
-        others = membership.view.roster.keys() - {membership.name, *event.absent}
-        retire_at = membership.retire_at if others else now
-        return replace(membership, check_at=now + config.CHECK_RETIRED_S, retire_at=retire_at)
-    if isinstance(event, k.Retired | k.Severed | s.ClientDied):
-        return replace(membership, exit_at=now)
+def note_retiring(membership: Membership, phase: Retiring, event: object, now: float) -> Membership:
+    if isinstance(event, r.Checked) and phase.exit_at == math.inf:
+        others = membership.job.roster.keys() - {membership.name, *event.absent}
+        phase = phase if others else replace(phase, retire_at=now)
+        client = Online(math.inf, now + config.CHECK_RETIRED_S)
+        return replace(membership, phase=phase, client=client)
+    if isinstance(event, r.Retired | r.Severed | e.ClientDied):
+        return replace(membership, phase=replace(phase, exit_at=now))
     return membership
 
 
 def retire(membership: Membership, now: float) -> Step:
-    if membership.end is None:
+    phase, job = membership.phase, membership.job
+    if not isinstance(phase, Retiring):
         return membership, []
-    cut_off = not membership.linked or membership.complaint
-    if membership.cluster.alone or cut_off or now >= membership.exit_at:
-        return replace(membership, check_at=math.inf), [s.Exit(membership.end.status)]
-    if now < membership.retire_at or membership.exit_at < math.inf:
+    cut_off = isinstance(membership.client, Offline) or membership.complaint
+    if membership.cluster.alone or cut_off or now >= phase.exit_at:
+        return replace(membership, client=Offline(math.inf)), [Exit(phase.end.status)]
+    if now < phase.retire_at:
         return membership, []
-    view = membership.view
-    clear = view.phase is Phase.OVER and view.lead.node == membership.name
-    membership = replace(
-        membership, retire_at=math.inf, check_at=math.inf, exit_at=now + config.RETIRE_S
-    )
-    return membership, [k.Retire(membership.name, clear)]
+    clear = isinstance(job.phase, Over) and job.lead.node == membership.name
+    phase = Retiring(phase.end, math.inf, now + config.RETIRE_S)
+    membership = replace(membership, phase=phase, client=Online(math.inf, math.inf))
+    return membership, [r.Retire(membership.name, clear)]
 
 
 def give_up_at(membership: Membership) -> float:
-    cluster = membership.cluster
-    if cluster.alone:
+    """The wait to be admitted begins once torch is imported, which has a deadline of its own."""
+    cluster, phase = membership.cluster, membership.phase
+    if cluster.alone or isinstance(phase, Retiring):
         return math.inf
-    join_s = (
-        cluster.join_timeout_s if membership.ready else max(cluster.join_timeout_s, config.IMPORT_S)
-    )
-    join_by = math.inf if membership.admitted else membership.since + join_s
-    hear_by = membership.renewed_at + config.OUT_OF_REACH * cluster.node_timeout_s
-    return min(join_by, hear_by if membership.welcomed else math.inf)
+    hear_by = membership.lease.renewed_at + config.OUT_OF_REACH * cluster.node_timeout_s
+    if isinstance(phase, Active):
+        return hear_by
+    join_by = phase.since + cluster.join_timeout_s if membership.outbox.ready else math.inf
+    return join_by if isinstance(phase, Joining) else min(join_by, hear_by)
 
 
 def give_up(membership: Membership, now: float) -> Step:
     if now < give_up_at(membership):
         return membership, []
     cluster, why = membership.cluster, membership.complaint or "it does not answer"
-    if membership.welcomed:
-        reason = (
-            f"{cluster.where} has been out of reach for {now - membership.renewed_at:.0f} s ({why})"
-        )
-    elif not membership.ready:
-        reason = f"torch is still not imported after {now - membership.since:.0f} s; check its disk"
-    else:
+    silent_s = now - membership.lease.renewed_at
+    reason = f"{cluster.where} has been out of reach for {silent_s:.0f} s ({why})"
+    if isinstance(membership.phase, Joining):
         reason = (
             f"could not join the job through {cluster.where} in {cluster.join_timeout_s:g} s"
             f" ({why}); check the endpoint, and that its host is up"

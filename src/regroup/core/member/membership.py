@@ -1,136 +1,162 @@
-"""A launcher's membership in the job: it joins, keeps its lease, follows, and may come to lead.
+"""A launcher as a member of the job: it joins, tells the leader its facts, and follows the log.
 
-    joining --Admitted--> member --Finish, or Dropped on its own signal--> retiring --> gone
-       ^--- Dropped for its silence, under a new name ---+
-
-A job on one node is the same, with a client that answers at once and no leases.
+A job on one node is the same, with a back end that answers at once and no leases.
 """
 
 import math
 import signal
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from regroup.core import config
+from regroup.core import events as e
+from regroup.core.actions import Output, Say
+from regroup.core.job.leader_state import Leader
 from regroup.core.member import following, leading, leases, leaving
 from regroup.core.member import state as s
-from regroup.core.member.state import Membership, Step
+from regroup.core.member.state import Active, Joining, Membership, Offline, Online, Retiring, Step
 from regroup.core.report import Injection
 from regroup.core.wire import protocol as p
-from regroup.core.wire import rendezvous as k
+from regroup.core.wire import rendezvous as r
+
+Input = p.Fact | r.FromClient | e.ClientDied | e.Available | e.StoreBound | Injection | e.Tick
 
 
-def decide(membership: Membership, event: s.Event, now: float) -> Step:
-    membership, actions = _note(membership, event, now)
-    for rule in (*(() if membership.end else _RULES), *_LAST_RULES):
+def decide(membership: Membership, event: Input, now: float) -> Step:
+    membership, outputs = _note(membership, event, now)
+    for rule in (_join, leading.lead, _post, leases.renew, leaving.give_up):
+        if not isinstance(membership.phase, Retiring):
+            membership, more = rule(membership, now)
+            outputs += more
+    for rule in (leaving.retire, leases.check):
         membership, more = rule(membership, now)
-        actions += more
-    return membership, actions
+        outputs += more
+    return membership, outputs
 
 
 def deadline(membership: Membership) -> float:
-    """When it next needs a Tick."""
-    timed = membership.linked and not membership.cluster.alone
-    check_at = membership.check_at if timed else math.inf
-    if membership.end:
-        return min(membership.retire_at, membership.exit_at, check_at)
-    moments = [check_at, membership.join_at, leaving.give_up_at(membership)]
-    moments += [membership.renew_at] if timed else []
-    return min(*moments, membership.job.wake_at if membership.job else math.inf)
+    client, phase, role = membership.client, membership.phase, membership.role
+    if isinstance(client, Offline):
+        due_at, check_at = client.join_at, math.inf
+    else:
+        due_at, check_at = client.renew_at, client.check_at
+    if isinstance(phase, Retiring):
+        return min(phase.retire_at, phase.exit_at, check_at)
+    wake_at = role.wake_at if isinstance(role, Leader) else math.inf
+    return min(due_at, check_at, wake_at, leaving.give_up_at(membership))
 
 
-def _note(membership: Membership, event: s.Event, now: float) -> Step:
-    if membership.end:
-        return leaving.note_retiring(membership, event, now), []
+def _note(membership: Membership, event: Input, now: float) -> Step:
+    phase, report = membership.phase, membership.report
+    if isinstance(phase, Retiring):
+        return leaving.note_retiring(membership, phase, event, now), []
+    offline = isinstance(membership.client, Offline)
     match event:
-        case s.Tell():
-            return _told(membership, event.fact, now)
-        case s.Available():
-            since = membership.since if membership.ready else now
-            return s.offer(replace(membership, ready=True, since=since)), []
-        case s.Offer():
-            return s.offer(replace(membership, store_port=event.store_port)), []
-        case k.Connected():
-            return _connected(membership, event, now)
-        case k.Entry():
-            return following.read(membership, event, now)
-        case k.Heard():
-            return leading.heard(membership, event, now)
-        case k.Renewed():
-            return leases.renewed(membership, event, now), []
-        case k.Checked():
+        case e.Tick():
+            return membership, []
+        case r.Renewed() | r.Checked() | r.Entry() | r.Summary() if offline:
+            return membership, []  # From a client that is about to be replaced.
+        case r.Renewed():
+            return leases.renewed(membership, event, now)
+        case r.Checked():
             return leases.checked(membership, event, now)
-        case k.Ignored():
-            report = replace(
-                membership.report, ignored_records=membership.report.ignored_records + 1
-            )
-            text = "ignored a record that is not this job's; the report counts them"
-            first: list[s.Action] = [s.Say(text)] if report.ignored_records == 1 else []
-            return replace(membership, report=report), first
+        case r.Entry():
+            return following.read(membership, event, now)
+        case r.Heard():
+            return leading.heard(membership, event, now)
+        case r.Connected():
+            return _connected(membership, event, now)
+        case r.Summary():
+            return following.begin(membership, event, now), []
+        case r.Unreachable() | r.Severed() | e.ClientDied():
+            return _cut_off(membership, event, now)
+        case r.Retired():
+            return membership, []
+        case r.Ignored():
+            report = replace(report, ignored_records=report.ignored_records + 1)
+            said = Say("ignored a record that is not this job's; the report counts them", once=True)
+            return replace(membership, report=report), [said]
         case Injection():
-            report = replace(membership.report, injections=(*membership.report.injections, event))
+            report = replace(report, injections=(*report.injections, event))
             return replace(membership, report=report), []
-        case k.Unreachable():
-            text = f"cannot reach {membership.cluster.where} ({event.reason}); still trying"
-            said: list[s.Action] = [] if membership.complaint else [s.Say(text)]
-            return replace(membership, complaint=event.reason), said
-        case k.Severed() if membership.welcomed or event.refusal or membership.member.hosts_backend:
-            return leaving.sever(membership, event.reason, now)
-        case k.Severed():
-            return s.start_over(
-                replace(membership, complaint=event.reason), now + config.JOIN_AGAIN_S
-            ), []
-        case s.ClientDied() if membership.member.hosts_backend:
-            return leaving.sever(
-                membership, "the process that held the job's store was killed", now
-            )
-        case s.ClientDied() if membership.welcomed:
-            return replace(membership, linked=False, job=None, bid=None, join_at=now), []
-        case s.ClientDied():
-            membership, said = _note(
-                membership, k.Unreachable("the process that talks to it died"), now
-            )
-            return s.start_over(membership, now + config.JOIN_AGAIN_S), said
-    return membership, []
+        case e.Available():
+            if not membership.outbox.ready and not isinstance(phase, Active):
+                membership = replace(membership, phase=replace(phase, since=now))
+            return s.offer(membership.posting(ready=True)), []
+        case e.StoreBound():
+            return s.offer(membership.posting(store_port=event.port)), []
+        case _:
+            return _tell(membership, event, now)
 
 
-def _told(membership: Membership, fact: p.Fact, now: float) -> Step:
-    again = fact == p.StopAsked(signal.SIGINT) and fact in membership.standing
-    if isinstance(fact, p.StopAsked | p.Broken) and (again or not membership.admitted):
+def _tell(membership: Membership, fact: p.Fact, now: float) -> Step:
+    outbox, active = membership.outbox, isinstance(membership.phase, Active)
+    again = fact == p.StopAsked(signal.SIGINT) and fact in outbox.standing
+    if isinstance(fact, p.StopAsked | p.Broken) and (again or not active):
         return leaving.finish(membership, leaving.own_end(fact), now)
-    if not membership.admitted:
+    if not active:
         return membership, []
-    standing = tuple(old for old in membership.standing if type(old) is not type(fact))
-    standing += () if isinstance(fact, p.Survey | p.Paces) else (fact,)
-    return replace(membership, standing=standing, unsent=(*membership.unsent, fact)), []
+    standing = outbox.standing
+    if not (
+        isinstance(fact, p.Paces) or (isinstance(fact, p.Collected) and fact.purpose == "hang")
+    ):
+        standing = (*(old for old in standing if type(old) is not type(fact)), fact)
+    return membership.posting(standing=standing, unsent=(*outbox.unsent, fact)), []
 
 
-def _connected(membership: Membership, event: k.Connected, now: float) -> Step:
-    if not membership.welcomed:
+def _connected(membership: Membership, event: r.Connected, now: float) -> Step:
+    if isinstance(membership.phase, Joining):
         membership = replace(membership, member=replace(membership.member, address=event.address))
-    membership = replace(membership, nonce=event.nonce, linked=True, read_at=now, renewed_at=now)
-    membership = s.stand(replace(membership, renew_at=now, check_at=now))
+    due_at = math.inf if membership.cluster.alone else now
+    membership = replace(
+        membership,
+        log=replace(membership.log, nonce=event.nonce, read_at=now),
+        client=Online(due_at, due_at),
+        connections=membership.connections + 1,
+        lease=replace(membership.lease, renewed_at=now),
+    )
+    membership = s.tell_again(membership)
     return leading.bid(membership) if event.founded else (membership, [])
 
 
+def _cut_off(
+    membership: Membership, event: r.Unreachable | r.Severed | e.ClientDied, now: float
+) -> Step:
+    joining, hosts = isinstance(membership.phase, Joining), membership.member.hosts_backend
+    again_at = now + config.JOIN_AGAIN_S
+    match event:
+        case r.Unreachable():
+            text = f"cannot reach {membership.cluster.where} ({event.reason}); still trying"
+            said: list[Output] = [] if membership.complaint else [Say(text)]
+            return replace(membership, complaint=event.reason), said
+        case r.Severed() if joining and not (event.refusal or hosts):
+            return s.start_over(replace(membership, complaint=event.reason), again_at), []
+        case r.Severed():
+            return leaving.sever(membership, event.reason, now)
+    if hosts:
+        return leaving.sever(membership, "the process that held the job's store was killed", now)
+    if not joining:
+        return replace(membership, client=Offline(now), role=None), []
+    membership, said = _cut_off(membership, r.Unreachable("the process that talks to it died"), now)
+    return s.start_over(membership, again_at), said
+
+
 def _join(membership: Membership, now: float) -> Step:
-    if now < membership.join_at:
+    client, log = membership.client, membership.log
+    if isinstance(client, Online) or now < client.join_at:
         return membership, []
-    resume, forsaken = (membership.nonce, "") if membership.welcomed else ("", membership.nonce)
-    join = k.Join(membership.cluster, membership.name, resume, membership.read, forsaken)
-    return replace(membership, join_at=math.inf), [join]
+    join = r.Join(membership.cluster, membership.name, log.nonce, log.read)
+    if isinstance(membership.phase, Joining):
+        join = r.Join(membership.cluster, membership.name, forsaken=log.nonce)
+    return replace(membership, client=Offline(math.inf)), [join]
 
 
 def _post(membership: Membership, now: float) -> Step:
-    term = membership.view.lead.term
-    if not (membership.unsent and membership.linked and membership.claimed and term):
+    """Not before it holds its lease, or the leader would admit it and drop it at once."""
+    outbox, term = membership.outbox, membership.job.lead.term
+    leased = membership.lease.held or membership.cluster.alone
+    if not (outbox.unsent and isinstance(membership.client, Online) and leased and term):
         return membership, []
-    numbered = enumerate(membership.unsent, membership.posted)
-    posts: list[s.Action] = [k.Post(term, membership.name, *pair) for pair in numbered]
-    return replace(membership, unsent=(), posted=membership.posted + len(posts)), posts
-
-
-Rules = tuple[Callable[[Membership, float], Step], ...]
-_RULES: Rules = (_join, leading.lead, _post, leases.renew, leases.check, leaving.give_up)
-_LAST_RULES: Rules = (leaving.retire, leases.check)
+    numbered = enumerate(outbox.unsent, outbox.posted)
+    posts: list[Output] = [r.Post(term, membership.name, *pair) for pair in numbered]
+    return membership.posting(unsent=(), posted=outbox.posted + len(posts)), posts

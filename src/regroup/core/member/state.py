@@ -1,154 +1,152 @@
-"""What a launcher knows of its place in the job, and the changes to it that its rules share."""
+"""What a launcher knows of its place in the job, and the changes to it that its rules share.
+
+Joining --Admitted--> Active --Finish, or Dropped on its own signal--> Retiring
+                      ^    | Dropped for its silence
+             Admitted |    v
+                    Rejoining, under a new name
+"""
 
 import math
 
 from msgspec.structs import replace
 
+from regroup.core.actions import Output
 from regroup.core.job.assigning import Member
+from regroup.core.job.leader_state import Leader
 from regroup.core.job.state import Job
-from regroup.core.report import Injection, Report, record
+from regroup.core.report import Report, record
 from regroup.core.spec import ClusterSpec, JobSpec
 from regroup.core.wire import protocol as p
-from regroup.core.wire import rendezvous as k
+from regroup.core.wire import rendezvous as r
 from regroup.core.wire.record import Record
 
 
-class Membership(Record, frozen=True):
-    member: Member
-    view: Job  # As the published decisions have it.
-    report: Report
-    job: Job | None = None  # While this node leads: with those on their way, and the facts.
-    nonce: str = ""
-    linked: bool = False
-    read: int = 0  # Entries.
-    bid: tuple[int, int] | None = None  # The term that it last tried to lead in, and from where.
-    early: tuple[k.Heard, ...] = ()  # Facts for that term, that came before its own Lead did.
-    welcomed: bool = False  # It has been admitted, under this name or an earlier one.
-    lives: int = 0
-    ready: bool = False
-    store_port: int = 0
-    standing: tuple[p.Fact, ...] = ()
-    unsent: tuple[p.Fact, ...] = ()
-    posted: int = 0
-    claimed: bool = False
-    complaint: str = ""  # The client's last.
-    since: float = 0.0  # Of the wait to be admitted.
+class Joining(Record, frozen=True, tag="member.joining"):
+    since: float
+
+
+class Active(Record, frozen=True, tag="member.active"):
+    pass
+
+
+class Rejoining(Record, frozen=True, tag="member.rejoining"):
+    since: float
+
+
+class Retiring(Record, frozen=True, tag="member.retiring"):
+    end: p.Finish
+    retire_at: float  # Never, once it has asked to give up its lease.
+    exit_at: float = math.inf
+
+
+class Offline(Record, frozen=True, tag="client.offline"):
+    join_at: float = 0.0  # Never, while the client is at it. So with Online's two.
+
+
+class Online(Record, frozen=True, tag="client.online"):
+    renew_at: float
+    check_at: float
+
+
+class Candidate(Record, frozen=True, tag="role.candidate"):
+    """It has bid to lead."""
+
+    lead: p.Lead
+    after: int  # How many entries it had read.
+    early: tuple[r.Heard, ...] = ()  # Facts for that term, that came before its own Lead did.
+
+
+class Log(Record, frozen=True):
+    """How far it has read."""
+
+    nonce: str = ""  # Tells this job from any other that has had its id.
+    read: int = 0
     read_at: float = 0.0  # When the last entry came, and its date.
     date: float = 0.0
+
+
+class Lease(Record, frozen=True):
+    held: bool = False  # Under the member's present name.
     renewed_at: float = 0.0
-    renew_at: float = 0.0  # Never, while one is under way. So with the next two.
-    check_at: float = 0.0
-    join_at: float = 0.0
-    checked_at: float | None = None  # This and the next are on the client's clock.
-    trust_at: float = -math.inf
-    end: p.Finish | None = None
-    retire_at: float = math.inf
-    exit_at: float = math.inf
+    checked_at: float | None = None  # When it last looked at others' leases.
+    trust_at: float = -math.inf  # From when a lease that has run out means a lost node.
+
+
+class Outbox(Record, frozen=True):
+    ready: bool = False  # The node can start ranks,
+    store_port: int = 0  # and hold the next store on this port.
+    standing: tuple[p.Fact, ...] = ()  # What a new leader has to be told again.
+    unsent: tuple[p.Fact, ...] = ()
+    posted: int = 0
+
+
+class Membership(Record, frozen=True):
+    spec: JobSpec
+    member: Member
+    phase: Joining | Active | Rejoining | Retiring
+    report: Report
+    job: Job = Job()  # As the log has it.
+    log: Log = Log()
+    role: Leader | Candidate | None = None
+    client: Offline | Online = Offline()
+    connections: int = 0
+    complaint: str = ""  # The client's last.
+    lease: Lease = Lease()
+    outbox: Outbox = Outbox()
 
     @property
     def cluster(self) -> ClusterSpec:
-        return self.view.spec.cluster
+        return self.spec.cluster
 
     @property
     def name(self) -> str:
         return self.member.name
 
-    @property
-    def admitted(self) -> bool:
-        return self.name in self.view.roster
+    def posting(self, **changes: object) -> "Membership":
+        return replace(self, outbox=replace(self.outbox, **changes))
 
 
-class Tell(Record, frozen=True):
-    fact: p.Fact
-
-
-class Available(Record, frozen=True):
-    """The node can start ranks."""
-
-
-class Offer(Record, frozen=True):
-    """The port of the next store that this node would hold."""
-
-    store_port: int
-
-
-class ClientDied(Record, frozen=True):
-    pass
-
-
-class Tick(Record, frozen=True):
-    pass
-
-
-Event = Tell | Available | Offer | Injection | ClientDied | Tick | k.FromClient
-
-
-class Show(Record, frozen=True):
-    """For the console."""
-
-    decision: p.Decision
-
-
-class Obey(Record, frozen=True):
-    """A decision that concerns this node's ranks."""
-
-    decision: p.Decision
-
-
-class Spare(Record, frozen=True):
-    """The job runs, and this node has no assignment in it."""
-
-
-class Evict(Record, frozen=True):
-    """Kill the ranks: they are of an attempt that has gone on without them."""
-
-
-class Say(Record, frozen=True):
-    text: str
-
-
-class Exit(Record, frozen=True):
-    status: int
-
-
-Action = k.ToClient | Show | Obey | Spare | Evict | Say | Exit
-Step = tuple[Membership, list[Action]]
-
-
-def new_membership(spec: JobSpec, member: Member, now: float) -> Membership:
-    return Membership(
-        member, Job(spec), Report(run_id=spec.run_id), since=now, claimed=spec.cluster.alone
-    )
+Step = tuple[Membership, list[Output]]
 
 
 def recorded(membership: Membership, decision: p.Decision, now: float) -> Membership:
-    date = membership.date + now - membership.read_at
+    date = membership.log.date + now - membership.log.read_at
     return replace(membership, report=record(membership.report, decision, date))
 
 
 def offer(membership: Membership) -> Membership:
-    ready = (p.Ready(membership.member, membership.store_port),) if membership.ready else ()
-    return replace(membership, unsent=(*membership.unsent, *ready))
+    outbox = membership.outbox
+    ready = (p.Ready(membership.member, outbox.store_port),) if outbox.ready else ()
+    return membership.posting(unsent=(*outbox.unsent, *ready))
 
 
-def stand(membership: Membership) -> Membership:
+def tell_again(membership: Membership) -> Membership:
     """Tell all that still stands, to a leader that may not have heard it."""
-    ready = offer(replace(membership, unsent=())).unsent
-    return replace(membership, unsent=(*ready, *membership.standing))
+    membership = offer(membership.posting(unsent=()))
+    return membership.posting(unsent=(*membership.outbox.unsent, *membership.outbox.standing))
 
 
-def start_over(membership: Membership, join_at: float) -> Membership:
-    """Before it was ever admitted: the job that it had found was an earlier one."""
-    fresh = new_membership(membership.view.spec, renamed(membership), membership.since)
-    kept = {name: getattr(membership, name) for name in ("ready", "store_port", "complaint")}
-    return replace(fresh, lives=membership.lives + 1, join_at=join_at, **kept)
-
-
-def renamed(membership: Membership) -> Member:
-    return replace(
-        membership.member, name=f"{membership.name.partition('+')[0]}+{membership.lives + 1}"
+def start_over(membership: Membership, join_at: float, forsaken: str = "") -> Membership:
+    """While it is Joining: the job that it had found was an earlier one."""
+    return Membership(
+        membership.spec,
+        renamed(membership.member),
+        membership.phase,
+        Report(run_id=membership.spec.run_id),
+        log=Log(forsaken),
+        client=Offline(join_at),
+        complaint=membership.complaint,
+        outbox=Outbox(membership.outbox.ready, membership.outbox.store_port),
     )
 
 
+def renamed(member: Member) -> Member:
+    stem, _, count = member.name.partition("+")
+    return replace(member, name=f"{stem}+{int(count or 0) + 1}")
+
+
 def check_now(membership: Membership, now: float) -> Membership:
-    return membership if membership.check_at == math.inf else replace(membership, check_at=now)
+    client = membership.client
+    if isinstance(client, Offline) or client.check_at == math.inf:
+        return membership
+    return replace(membership, client=replace(client, check_at=now))

@@ -1,48 +1,48 @@
-"""How a node gathers evidence, and how long it waits for it.
+"""How a node collects its ranks' diagnostics, and how long it waits for them.
 
-Every probe is asked. A rank whose probe stays silent, because it is stopped or holds the GIL, is
-examined from outside if stacks are wanted. Whoever has asked by then gets the same answer.
+It is the same for a verdict, for the hang detector and for `regroup status`. Every probe is asked.
+A rank whose probe stays silent, because it is stopped or holds the GIL, is examined from outside
+if stacks are wanted. Whoever has asked by then gets the same answer.
 """
 
 import math
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from regroup.core import actions as a
 from regroup.core import config
+from regroup.core import events as e
 from regroup.core.diagnosis.cause import has_failed, is_suspect
 from regroup.core.diagnosis.evidence import RankEvidence
 from regroup.core.diagnosis.waits import wait_snapshot_of
-from regroup.core.node import state as n
-from regroup.core.node.state import Inquiry, Node, Phase, Rank, Step
+from regroup.core.node import liveness
+from regroup.core.node.state import Collection, Ending, Failed, Idle, Node, Rank, Running, Step
 from regroup.core.wire import messages as m
 from regroup.core.wire import protocol as p
 
 
-def testify(node: Node, order: p.Testify, now: float) -> Step:
-    if node.phase is not Phase.RUNNING:
-        return node, [n.TellJob(p.Account(node.attempt, node.evidence))]
-    # Only what a timeout or a broken transport hides is worth delaying a restart for.
-    deep = any(map(_hides_cause, node.ranks))
-    asker = node.inquiry is not None and node.inquiry.for_user
-    inquiry = Inquiry(now, deep, deep, order, for_user=asker)
-    return _ask(replace(node, troubled=True), inquiry)
-
-
-def look(node: Node, order: p.Look, now: float) -> Step:
-    if node.phase is Phase.IDLE:  # Its ranks are done, and others may be waiting for them.
-        return node, [n.TellJob(p.Survey(node.attempt, node.evidence))]
-    if node.phase is not Phase.RUNNING or node.troubled:
-        return node, []  # The job will hear of the trouble, or has.
-    asker = node.inquiry is not None and node.inquiry.for_user
-    return _ask(node, Inquiry(now, True, order.last, for_watch=True, for_user=asker))
-
-
-def query(node: Node, now: float) -> Step:
-    if node.inquiry:
-        return replace(node, inquiry=replace(node.inquiry, for_user=True)), []
-    if node.phase is not Phase.RUNNING or node.troubled:
-        return node, [n.AnswerUser(node.evidence)]
-    return _ask(node, Inquiry(now, deep=True, for_user=True))
+def begin(node: Node, order: p.Collect, now: float) -> Step:
+    purposes = node.collection.purposes if node.collection else ()
+    match order.purpose, node.phase:
+        case "status", _ if node.collection:
+            shared = replace(node.collection, purposes=(*purposes, "status"))
+            return replace(node, collection=shared), []
+        case "verdict", Running() | Failed():
+            # Only what a timeout or a broken transport hides is worth delaying a restart for.
+            deep = any(map(_hides_cause, node.ranks))
+            order, node = replace(order, last=deep), replace(node, phase=Failed())
+        case _, Running():
+            deep = True
+        case "hang", Failed() | Ending():
+            return node, []  # The job will hear of the trouble, or has.
+        case _:  # Also for a hang: its ranks are done, and others may be waiting for them.
+            return node, _answers(node, [order.purpose], node.evidence)
+    users: tuple[p.Purpose, ...] = ("status",) if "status" in purposes else ()
+    node = replace(node, collection=Collection(order, (order.purpose, *users), now, deep))
+    asked = [_asked(r) for r in node.ranks if r.alive and r.probes and not has_failed(r.evidence)]
+    node, pings = liveness.ping_keepers(node.having(asked), now)
+    return node, [*(a.TellProbes(rank.worker, m.Ask(deep)) for rank in asked), *pings]
 
 
 def failed_after(node: Node) -> int | None:
@@ -52,79 +52,75 @@ def failed_after(node: Node) -> int | None:
 
 
 def deadline(node: Node) -> float:
-    inquiry = node.inquiry
-    if inquiry is None or inquiry.read:
+    collection = node.collection
+    if collection is None:
         return math.inf
-    if inquiry.examined_at is not None:
-        return inquiry.examined_at + config.STACK_DUMP_S
-    order, linger = inquiry.testify, None
-    explained = order is None or order.explained
-    explained = explained or any(is_suspect(r.evidence) or _hides_cause(r) for r in node.ranks)
-    if order and order.linger:
+    if collection.examined_at is not None:
+        return collection.examined_at + config.STACK_DUMP_S
+    order, linger = collection.order, None
+    explained = order.explained or any(
+        is_suspect(r.evidence) or _hides_cause(r) for r in node.ranks
+    )
+    if order.linger:
         counts = (failed_after(node), order.failed_after)
         linger = max((count for count in counts if count is not None), default=None)
     patience_s = max(_patience_s(rank, explained, linger) for rank in node.ranks)
     # A rank that is just about to enter the restartable function can then keep its process too.
     entering = any(r.inside for r in node.ranks) and any(map(_may_enter, node.ranks))
-    return inquiry.since + max(patience_s, config.LINGER_S * (order is not None and entering))
+    entering_s = config.LINGER_S if entering and order.purpose == "verdict" else 0.0
+    return collection.since + max(patience_s, entering_s)
 
 
 def conclude(node: Node, now: float) -> Step:
-    inquiry = node.inquiry
-    if inquiry and node.phase is not Phase.RUNNING:
-        return _answer(node, replace(inquiry, testify=None, for_watch=False), node.evidence)
-    if inquiry is None or now < deadline(node):
+    collection = node.collection
+    if collection is None:
         return node, []
+    if isinstance(node.phase, Idle | Ending):  # The leader still waits, if only these ranks end.
+        return replace(node, collection=None), _answers(node, collection.purposes, node.evidence)
+    if now < deadline(node):
+        return node, []
+    if collection.examined_at is not None:
+        collection = replace(collection, examined_at=math.inf)
+        return replace(node, collection=collection), [a.ReadExaminations()]
     silent = [
-        rank
-        for rank in node.ranks
-        if rank.asked and rank.alive and rank.evidence.diagnostics.ended_at is None
+        r for r in node.ranks if r.asked and r.alive and r.evidence.diagnostics.ended_at is None
     ]
-    if inquiry.deep and silent and inquiry.examined_at is None:
-        # A stopped rank has to run to write its stack, and so is woken only at the end.
-        wake = inquiry.last and not any(wait_snapshot_of(rank).debugging for rank in node.evidence)
-        inquiry = replace(inquiry, examined_at=now, evidence=node.evidence)
-        return replace(node, inquiry=inquiry), [n.Examine(rank.worker, wake) for rank in silent]
-    if inquiry.examined_at is not None:
-        return replace(node, inquiry=replace(inquiry, read=True)), [n.ReadExaminations()]
-    return _answer(node, inquiry, node.evidence)
+    if not (collection.deep and silent):
+        return replace(node, collection=None), _answers(node, collection.purposes, node.evidence)
+    # A stopped rank has to run to write its stack, and so is woken only at the end.
+    wake = collection.order.last and not any(wait_snapshot_of(r).debugging for r in node.evidence)
+    collection = replace(collection, examined_at=now, evidence=node.evidence)
+    return replace(node, collection=collection), [a.Examine(rank.worker, wake) for rank in silent]
 
 
-def examined(node: Node, found: n.Examinations) -> Step:
-    inquiry = node.inquiry
-    if inquiry is None or not inquiry.read:
+def examined(node: Node, found: e.Examinations) -> Step:
+    collection = node.collection
+    if collection is None or collection.examined_at != math.inf:
         return node, []
-    evidence = list(inquiry.evidence)
+    evidence = list(collection.evidence)
     for index, rank in enumerate(node.ranks):
         if seen := found.by_worker.get(rank.worker):
             # A late answer is the better evidence, unless it came only because the rank was woken.
             silent = rank.asked or seen.state == "stopped"
             evidence[index] = replace(evidence[index], examined=seen) if silent else rank.evidence
-    return _answer(node, inquiry, tuple(evidence))
+    return replace(node, collection=None), _answers(node, collection.purposes, tuple(evidence))
 
 
-def _answer(node: Node, inquiry: Inquiry, evidence: tuple[RankEvidence, ...]) -> Step:
-    answers: list[n.Action] = []
-    if inquiry.testify:
-        answers.append(n.TellJob(p.Account(node.attempt, evidence)))
-    if inquiry.for_watch:
-        answers.append(n.TellJob(p.Survey(node.attempt, evidence)))
-    if inquiry.for_user:
-        answers.append(n.AnswerUser(evidence))
-    return replace(node, inquiry=None), answers
+def _answers(
+    node: Node, purposes: Iterable[p.Purpose], ranks: tuple[RankEvidence, ...]
+) -> list[a.Output]:
+    return [
+        a.AnswerUser(ranks) if purpose == "status" else p.Collected(node.attempt, purpose, ranks)
+        for purpose in purposes
+    ]
 
 
-def _ask(node: Node, inquiry: Inquiry) -> Step:
-    asked = []
-    for rank in node.ranks:
-        said = rank.evidence.diagnostics
-        if rank.alive and rank.probes and not has_failed(rank.evidence):
-            # A rank that is finalising cannot answer, and its last wait snapshot holds.
-            said = replace(said, wait_snapshot=None) if said.ended_at is None else said
-            evidence = replace(rank.evidence, diagnostics=said)
-            asked.append(replace(rank, evidence=evidence, asked=True, answering=False))
-    node = replace(node.having(asked), inquiry=inquiry)
-    return node, [n.TellProbes(rank.worker, m.Ask(inquiry.deep)) for rank in asked]
+def _asked(rank: Rank) -> Rank:
+    said = rank.evidence.diagnostics
+    # A rank that is finalising cannot answer, and its last wait snapshot holds.
+    said = replace(said, wait_snapshot=None) if said.ended_at is None else said
+    evidence = replace(rank.evidence, diagnostics=said)
+    return replace(rank, evidence=evidence, asked=True, answering=False)
 
 
 def _may_enter(rank: Rank) -> bool:

@@ -1,8 +1,8 @@
-"""How a node ends its ranks. Each mode has a deadline, after which the next one is taken.
+"""How a node ends its ranks. Each step has a deadline, after which the next one is taken.
 
-    after a failure:  abort --> SIGTERM --> SIGKILL --> give up on the keeper
+    after a failure:  abort --> SIGTERM --> SIGKILL --> kill the keeper
     in place:         abort --> SIGKILL, unless the rank has parked by its abort_timeout
-    on a stop:        the stop's signal --> SIGKILL --> give up on the keeper
+    on a stop:        the stop's signal --> SIGKILL --> kill the keeper
 
 A rank that takes the abort is spared the SIGTERM, so that its `finally` blocks can finish.
 """
@@ -12,10 +12,10 @@ import signal
 
 from msgspec.structs import replace
 
+from regroup.core import actions as a
 from regroup.core import config
-from regroup.core.node import in_place
-from regroup.core.node import state as n
-from regroup.core.node.state import Node, Phase, Rank, Step
+from regroup.core.job import restart_mode
+from regroup.core.node.state import Ending, Idle, Node, Rank, Step
 from regroup.core.text import name_ranks, signal_name
 from regroup.core.wire import messages as m
 from regroup.core.wire import protocol as p
@@ -24,67 +24,69 @@ from regroup.core.wire import protocol as p
 
 
 def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
-    if node.phase is not Phase.RUNNING:
-        return node, [n.CloseStore()] if node.phase is Phase.IDLE else []
-    node = _begin(replace(node, verdict=verdict), now)
+    if isinstance(node.phase, Idle | Ending):
+        return node, [a.Store("close")] if isinstance(node.phase, Idle) else []
+    node = _begin(node, now)
     reason = _reason(verdict) if verdict else "the attempt was ended"
     allowed = verdict is not None and verdict.then == "restart" and verdict.in_place
     spoils = allowed and (node.place.nodes > 1 or any(rank.inside for rank in node.ranks))
-    ranks, aborts = [], list[n.Action]()
+    ranks, aborts = [], list[a.Output]()
     for rank in node.ranks:
-        if allowed and rank.inside and in_place.can_stay(node, rank):
+        if allowed and rank.inside and restart_mode.can_stay(rank, node.ranks):
             rank = replace(rank, staying=True, kill_at=now + rank.inside.abort_timeout_s)
         elif rank.alive:
             rank = replace(rank, term_at=_term_at(rank, now))
         ranks.append(rank)
         if rank.alive and rank.probes:
-            aborts.append(n.TellProbes(rank.worker, m.Abort(reason, rank.staying, spoils)))
+            aborts.append(a.TellProbes(rank.worker, m.Abort(reason, rank.staying, spoils)))
         if rank.staying and rank.asked:  # It has not answered, and may be stopped.
-            aborts.append(n.TellKeeper(rank.worker, m.Signal(signal.SIGCONT)))
-    return replace(node.having(ranks), close_store_at=now + config.CLOSE_STORE_S), aborts
+            aborts.append(a.TellKeeper(rank.worker, m.Signal(signal.SIGCONT)))
+    remind_at = now + config.REMIND_AFTER_S if verdict else math.inf
+    ending = Ending(reason, remind_at, now + config.CLOSE_STORE_S)
+    return replace(node.having(ranks), phase=ending), aborts
 
 
 def stop(node: Node, signum: int, now: float) -> Step:
     if node.stop is not None:
         return node, []  # It was leaving, and now the whole job stops.
     node = replace(node, stop=signum)
-    if node.phase is Phase.IDLE:
+    if isinstance(node.phase, Idle):
         return node, []
-    node = replace(_begin(node, now), remind_at=math.inf)
+    node = _begin(node, now)
     again = " Press Ctrl-C again to kill them." if signum == signal.SIGINT else ""
     text = f"{signal_name(signum)}: the ranks have {node.spec.grace_s:g} s to stop.{again}"
     signals = [_signal(node, rank, signum) for rank in node.ranks if not rank.swept]
-    dismissals = [n.TellProbes(rank.worker, m.Dismiss()) for rank in node.ranks if rank.probes]
-    return node, [n.Say(text), *signals, *dismissals]
+    dismissals = [a.TellProbes(rank.worker, m.Dismiss()) for rank in node.ranks if rank.probes]
+    return node, [a.Say(text), *signals, *dismissals]
 
 
 def dismiss(node: Node, now: float) -> Node:
     """Ranks that are parked, or still run, have no next attempt to wait for."""
-    if node.phase is Phase.IDLE and all(rank.swept for rank in node.ranks):
+    if isinstance(node.phase, Idle) and all(rank.swept for rank in node.ranks):
         return node
-    return replace(_begin(node, now), remind_at=math.inf)
+    return _begin(node, now)
 
 
 def kill(node: Node, now: float) -> Step:
     left = [rank for rank in node.ranks if not rank.swept]
-    kills: list[n.Action] = [n.TellKeeper(rank.worker, m.Kill(everything=True)) for rank in left]
+    kills: list[a.Output] = [a.TellKeeper(rank.worker, m.Kill(everything=True)) for rank in left]
     return node.having(_killed(node, rank, now) for rank in left), kills
 
 
-def testified(node: Node, rank: Rank, now: float) -> Rank:
+def reported(node: Node, rank: Rank, now: float) -> Rank:
     if _aborting(node) and rank.evidence.diagnostics.ended_at is not None:
         return replace(rank, term_at=_term_at(rank, now))
     return rank
 
 
 def cannot_stay(node: Node, rank: Rank, word: m.CannotStay, now: float) -> Step:
-    if node.phase is not Phase.ENDING:
+    if not isinstance(node.phase, Ending):
         return node, []
-    said: list[n.Action] = [n.Say(f"a rank is killed: {word.reason}", once=True)]
+    said: list[a.Output] = [a.Say(f"a rank is killed: {word.reason}", once=True)]
     if rank.staying:
-        said = [n.Say(f"rank {rank.evidence.rank} gets a new process: {word.reason}")]
+        said = [a.Say(f"rank {rank.evidence.rank} gets a new process: {word.reason}")]
     if word.stuck:
-        return node.having([_killed(node, rank, now)]), [*said, n.TellKeeper(rank.worker, m.Kill())]
+        return node.having([_killed(node, rank, now)]), [*said, a.TellKeeper(rank.worker, m.Kill())]
     leaving = replace(rank, staying=False, parked=False, kill_at=now + node.spec.grace_s)
     return node.having([leaving]), said
 
@@ -97,29 +99,27 @@ def detached(node: Node, rank: Rank, now: float) -> Rank:
 
 
 def deadline(node: Node) -> float:
-    if node.phase is not Phase.ENDING:
+    if not isinstance(node.phase, Ending):
         return math.inf
-    moments = (min(r.term_at, r.kill_at, r.give_up_at) for r in node.ranks if not r.swept)
-    return min(node.remind_at, node.close_store_at, *moments)
+    moments = (min(rank.term_at, rank.kill_at) for rank in node.ranks if not rank.swept)
+    return min(node.phase.remind_at, node.phase.close_store_at, *moments)
 
 
 def escalate(node: Node, now: float) -> Step:
-    if now < deadline(node):
+    ending = node.phase
+    if not isinstance(ending, Ending) or now < deadline(node):
         return node, []
-    actions: list[n.Action] = []
+    actions: list[a.Output] = []
     changed, overdue = [], []
     for rank in node.ranks:
         if rank.swept:
             continue
-        if now >= rank.give_up_at:
-            changed.append(replace(rank, swept=True))
-            actions.append(n.GiveUp(rank.worker))
-        elif now >= rank.kill_at:
+        if now >= rank.kill_at:
             changed.append(_killed(node, rank, now))
-            actions.append(n.TellKeeper(rank.worker, m.Kill()))
+            actions.append(a.TellKeeper(rank.worker, m.Kill()))
             if rank.staying and rank.inside:
                 late = f"did not leave its function within {rank.inside.abort_timeout_s:g} s"
-                actions.append(n.Say(f"rank {rank.evidence.rank} {late}, and gets a new process"))
+                actions.append(a.Say(f"rank {rank.evidence.rank} {late}, and gets a new process"))
             elif rank.alive:
                 overdue.append(rank.evidence.rank)
         elif now >= rank.term_at:
@@ -127,25 +127,25 @@ def escalate(node: Node, now: float) -> Step:
             actions += [_signal(node, rank, signal.SIGTERM)] if rank.alive else []
     if overdue:
         text = f"killing {name_ranks(overdue)} after {node.spec.grace_s:g} s (--shutdown-timeout)"
-        actions.append(n.Say(text))
-    if now >= node.close_store_at:
-        node = replace(node, close_store_at=math.inf)
-        actions.append(n.CloseStore())
-    if now >= node.remind_at:
-        node = replace(node, remind_at=math.inf)
-        actions += _remind(node)
-    return node.having(changed), actions
+        actions.append(a.Say(text))
+    if now >= ending.close_store_at:
+        ending = replace(ending, close_store_at=math.inf)
+        actions.append(a.Store("close"))
+    if now >= ending.remind_at:
+        ending = replace(ending, remind_at=math.inf)
+        actions += _remind(node, ending.reason)
+    return replace(node.having(changed), phase=ending), actions
 
 
 def _aborting(node: Node) -> bool:
-    return node.phase is Phase.ENDING and node.stop is None
+    return isinstance(node.phase, Ending) and node.stop is None
 
 
 def _begin(node: Node, now: float) -> Node:
-    if node.phase is Phase.ENDING:
-        return node
+    if isinstance(node.phase, Ending):
+        return replace(node, phase=replace(node.phase, remind_at=math.inf))
     ranks = (replace(rank, kill_at=now + node.spec.grace_s) for rank in node.ranks)
-    return replace(node.having(ranks), phase=Phase.ENDING, remind_at=now + config.REMIND_AFTER_S)
+    return replace(node.having(ranks), phase=Ending())
 
 
 def _term_at(rank: Rank, now: float) -> float:
@@ -164,26 +164,26 @@ def _killed(node: Node, rank: Rank, now: float) -> Rank:
     return replace(rank, term_at=math.inf, kill_at=math.inf, give_up_at=give_up_at)
 
 
-def _signal(node: Node, rank: Rank, signum: int) -> n.Action:
+def _signal(node: Node, rank: Rank, signum: int) -> a.Output:
     if node.spec.mode != "program":
-        return n.TellKeeper(rank.worker, m.Signal(signum))
+        return a.TellKeeper(rank.worker, m.Signal(signum))
     # A wrapper gets it along with its Pythons: its traps run, and its next line does not.
     pids = (rank.evidence.pid, *rank.probes) if rank.probes else ()
     grace_s = node.spec.grace_s if node.stop is not None else 0.0
-    return n.TellKeeper(rank.worker, m.Signal(signum, pids, True, grace_s))
+    return a.TellKeeper(rank.worker, m.Signal(signum, pids, True, grace_s))
 
 
-def _remind(node: Node) -> list[n.Action]:
+def _remind(node: Node, reason: str) -> list[a.Output]:
     slow = [rank.evidence.rank for rank in node.ranks if rank.alive and not rank.staying]
     inside = {r.evidence.rank: r.inside for r in node.ranks if r.staying and not r.parked}
-    if node.verdict is None or not (slow or inside):
+    if not (slow or inside):
         return []
     if slow:
         wait = f"may take up to {node.spec.grace_s:g} s to clean up (--shutdown-timeout)"
     else:
         timeout_s = max(call.abort_timeout_s for call in inside.values() if call)
         wait = f"may take up to {timeout_s:g} s to leave the function (abort_timeout)"
-    return [n.Say(f"{_reason(node.verdict)}; {name_ranks(slow or list(inside))} {wait}")]
+    return [a.Say(f"{reason}; {name_ranks(slow or list(inside))} {wait}")]
 
 
 def _reason(verdict: p.Verdict) -> str:

@@ -5,17 +5,18 @@ import signal
 
 from msgspec.structs import replace
 
+from regroup.core import actions as a
 from regroup.core import config
 from regroup.core.drill.faults import Mark, Plan, arm, fire, target
-from regroup.core.node import state as n
-from regroup.core.node.state import Node, Step
+from regroup.core.node.state import Node, Running, Step
 from regroup.core.report import Injection
 from regroup.core.spec import Place
 from regroup.core.wire import messages as m
 
 
-def deadline(node: Node) -> float:
-    return min(node.arm_at, node.caught_at, *(_due(node, plan) for plan in node.plans))
+def deadline(node: Node, running: Running) -> float:
+    plans = (_due(node, plan, running.armed) for plan in node.plans)
+    return min(running.arm_at, running.caught_at, *plans)
 
 
 def marks(node: Node, place: Place) -> tuple[Mark, ...]:
@@ -29,15 +30,6 @@ def marks(node: Node, place: Place) -> tuple[Mark, ...]:
     return tuple(found)
 
 
-def notice_caught(node: Node, now: float) -> Step:
-    if not node.healthy or now < node.caught_at:
-        return node, []
-    text = (
-        f"--inject raise has failed no rank in {config.CAUGHT_S:g} s; the script may have caught it"
-    )
-    return replace(node, caught_at=math.inf), [n.Say(text)]
-
-
 def unfired(node: Node) -> list[str]:
     """For when the job has ended."""
     return [
@@ -47,19 +39,23 @@ def unfired(node: Node) -> list[str]:
     ]
 
 
-def inject(node: Node, now: float) -> Step:
-    if not node.healthy or not node.plans:
+def inject(node: Node, running: Running, now: float) -> Step:
+    if not node.plans:
         return node, []
-    if not node.armed:
-        overdue = now >= node.arm_at
-        node = replace(node, arm_at=math.inf) if overdue else node
+    actions: list[a.Output] = []
+    if now >= running.caught_at:
+        text = f"--inject raise has failed no rank in {config.CAUGHT_S:g} s"
+        actions.append(a.Say(f"{text}; the script may have caught it"))
+        running = replace(running, caught_at=math.inf)
+    if not running.armed:
+        overdue = now >= running.arm_at
+        running = replace(running, arm_at=math.inf) if overdue else running
         if all(rank.joined for rank in node.ranks) or (overdue and not node.uses_groups):
-            plans = tuple(arm(plan, now) for plan in node.plans)
-            node = replace(node, armed=True, arm_at=math.inf, plans=plans)
-    actions: list[n.Action] = []
+            node = replace(node, plans=tuple(arm(plan, now) for plan in node.plans))
+            running = replace(running, armed=True, arm_at=math.inf)
     seed = _seed(node, node.place)
     for index, plan in enumerate(node.plans):
-        if now < _due(node, plan):
+        if now < _due(node, plan, running.armed):
             continue
         plan, number = fire(plan, now, node.place.world_size, seed)
         node = replace(node, plans=(*node.plans[:index], plan, *node.plans[index + 1 :]))
@@ -71,28 +67,28 @@ def inject(node: Node, now: float) -> Step:
         reachable = rank.alive and (kind == "kill" or bool(rank.probes))
         actions.append(Injection(node.attempt, kind, number, reachable))
         if not reachable:
-            actions.append(n.Say(f"cannot inject {kind}: rank {number} is not running Python"))
+            actions.append(a.Say(f"cannot inject {kind}: rank {number} is not running Python"))
             continue
         node = node.having([replace(rank, evidence=replace(rank.evidence, injected=True))])
         if kind == "kill":
-            actions.append(n.TellKeeper(rank.worker, m.Signal(signal.SIGKILL)))
+            actions.append(a.TellKeeper(rank.worker, m.Signal(signal.SIGKILL)))
         elif kind == "freeze":
-            actions.append(n.TellKeeper(rank.worker, m.Signal(signal.SIGSTOP, rank.probes)))
+            actions.append(a.TellKeeper(rank.worker, m.Signal(signal.SIGSTOP, rank.probes)))
         elif kind == "raise":
-            node = replace(node, caught_at=now + config.CAUGHT_S)
-            actions.append(n.TellProbes(rank.worker, m.Raise()))
+            running = replace(running, caught_at=now + config.CAUGHT_S)
+            actions.append(a.TellProbes(rank.worker, m.Raise()))
         else:
-            actions.append(n.TellProbes(rank.worker, m.Hang()))
-    return node, actions
+            actions.append(a.TellProbes(rank.worker, m.Hang()))
+    return replace(node, phase=running), actions
 
 
-def _due(node: Node, plan: Plan) -> float:
+def _due(node: Node, plan: Plan, armed: bool) -> float:
     # Each rank tells of a step after its snapshot, so once all have, that snapshot is whole.
     if any(rank.step < (plan.fault.step or 0) for rank in node.ranks):
         return math.inf
     if plan.fault.by_step_alone:
         return math.inf if plan.fired else 0.0
-    return plan.due if node.armed else math.inf
+    return plan.due if armed else math.inf
 
 
 def _seed(node: Node, place: Place) -> str:

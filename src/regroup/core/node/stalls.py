@@ -2,19 +2,16 @@
 
 from msgspec.structs import replace
 
-from regroup.core.node import state as n
-from regroup.core.node.state import Node, Step
+from regroup.core.node.state import Node, Running, Step
 from regroup.core.wire import protocol as p
 
 
-def report_stalls(node: Node, now: float) -> Step:
+def report_stalls(node: Node, running: Running, now: float) -> Step:
     """Whenever the set of stalled ranks has changed, or a rank has left while others stall."""
-    if not node.healthy:
-        return node, []
     stalled = [(rank.stall_since, rank.stall) for rank in node.ranks if rank.alive and rank.stall]
     gone = sum(not rank.alive or rank.evidence.diagnostics.returned for rank in node.ranks)
     summary = hash((tuple(since for since, _ in stalled), gone)) if stalled else 0
-    if summary == node.stalls_told:
+    if summary == running.stalls:
         return node, []
     fact = p.Stalled(node.attempt)
     if stalled:
@@ -25,13 +22,13 @@ def report_stalls(node: Node, now: float) -> Step:
             timeout_s=min(stall.timeout_s for _, stall in stalled),
             place=hash((frozenset(stall.place for _, stall in stalled), gone, everyone)),
         )
-    return replace(node, stalls_told=summary), [n.TellJob(fact)]
+    return replace(node, phase=replace(running, stalls=summary)), [fact]
 
 
-def report_pace(node: Node, now: float) -> Step:
+def report_pace(node: Node, running: Running, now: float) -> Step:
     """Once every rank has reported its own."""
     paces = {rank.evidence.rank: rank.pace for rank in node.ranks if rank.pace}
-    if not node.healthy or len(paces) < len(node.ranks):
+    if len(paces) < len(node.ranks):
         return node, []
     node = node.having(replace(rank, pace=None) for rank in node.ranks)
-    return node, [n.TellJob(p.Paces(node.attempt, paces))]
+    return node, [p.Paces(node.attempt, paces)]

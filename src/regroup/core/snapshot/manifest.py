@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from regroup.core.wire.snapshots import SnapshotName
+
 Shape = tuple[int, ...]
 
 FORMAT = 2
@@ -47,6 +49,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     epoch: int = 0  # How many are done. The end of one has the same step as its last batch.
     format: int = 1
     containers: tuple[str, ...] = ()  # The parts that may refer to each other's objects.
+    name: SnapshotName | None = None  # If it was taken under `regroup run`.
 
 
 class Sharing(msgspec.Struct, frozen=True):

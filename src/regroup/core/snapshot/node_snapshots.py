@@ -1,248 +1,196 @@
-"""A node's part in one attempt's snapshots: which it takes for whole, and what it may overwrite.
+"""A node's part in the snapshots: which one it takes for whole, and what it may overwrite.
 
-A rank's word goes by way of the node's replica peer to the coordinator on the first assignment, and Grants come
-straight back. On one node all three are the same. A state is one State.
+The job's log says who takes part. Messages then go straight from launcher to launcher, and count
+only in the attempt that they were sent in, and only from one of its nodes.
+
+A rank's vote goes to its node's replica peer, which stores the replica that comes with it, and from
+there to the coordinator on the first node. So a vote that is counted has a replica on a second
+node. Grants come straight back. On one node all three are the same.
 """
 
-from collections.abc import Mapping
+import signal
 
 from msgspec.structs import replace
 
-from regroup.core.job.assigning import Assignment, Assignments, index_of
-from regroup.core.snapshot import coordinator
-from regroup.core.snapshot.coordinator import Grant, Whole
-from regroup.core.snapshot.placement import replica_peer
-from regroup.core.wire import peers
+from regroup.core import actions as a
+from regroup.core import events as e
+from regroup.core.job.assigning import index_of
+from regroup.core.snapshot import coordinating, restoring, writing
+from regroup.core.snapshot.coordinator import Abandon
+from regroup.core.snapshot.placement import BufferId, replica_peer
+from regroup.core.snapshot.state import Snapshots, Step, free_fetched, learn
+from regroup.core.spec import WARNINGS, Place
 from regroup.core.wire import protocol as p
-from regroup.core.wire.record import Record
+from regroup.core.wire import snapshots as w
+from regroup.core.wire.peers import Chunk, Fetch, Flush, FromRank, Gone, PeerMessage, Relay, Tell
+
+FromJob = e.Assigned | e.Evicted | p.Dropped | p.Stop
+FromMachine = e.RankSaid | e.RankDied | e.RanksDone | e.FromWriter | e.DirectoryLocked | e.Signalled
+Input = e.Tick | PeerMessage | FromMachine | FromJob | e.PeerLost
+
+deadline = writing.deadline
+
+_OUT_OF_REACH = Abandon("a node that holds a part of it is out of reach")
 
 
-class Custody(Record, frozen=True):
-    assignments: Assignments = ()  # None, for a spare.
-    index: int = 0
-    first: Mapping[str, Whole] = {}  # What the attempt began with.
-    newest: Mapping[str, Whole] = {}
-    reported: Mapping[str, Whole] | None = None
-    fetching: frozenset[str] = frozenset()  # Series of which other nodes still have to send shares.
-    opening: Mapping[tuple[str, int], Grant | None] = {}  # With a Grant that waits for those.
-    looping: frozenset[tuple[str, int]] = frozenset()
-    in_use: bool = False
-    torn: bool = False  # Something of this attempt will never arrive.
-
-    @property
-    def assignment(self) -> Assignment:
-        return self.assignments[self.index]
+def decide(snapshots: Snapshots, event: Input, now: float) -> Step:
+    snapshots, outputs = _note(snapshots, event, now)
+    if snapshots.settled and not snapshots.is_writing:
+        return replace(snapshots, settled=None), [*outputs, snapshots.settled]
+    return snapshots, outputs
 
 
-class FromRank(Record, frozen=True):
-    state: str
-    rank: int
-    word: coordinator.Open | coordinator.Vote | coordinator.Close
-
-
-class RankDied(Record, frozen=True):
-    rank: int
-
-
-class Relayed(Record, frozen=True):
-    """By the node whose replica peer this one is."""
-
-    state: str
-    relay: peers.Relay
-
-
-class Granted(Record, frozen=True):
-    state: str
-    rank: int
-    grant: Grant
-
-
-class Counted(Record, frozen=True):
-    """This node's own coordinator has a whole step."""
-
-    state: str
-    whole: Whole
-
-
-class Fetched(Record, frozen=True):
-    state: str
-
-
-class Flush(Record, frozen=True):
-    """The whole snapshots are wanted on disk, if their loops have directories."""
-
-
-class Interrupted(Record, frozen=True):
-    """The user will not wait for that."""
-
-
-class Dropped(Record, frozen=True):
-    node: str
-    writing: bool
-
-
-class Disconnected(Record, frozen=True):
-    writing: bool
-
-
-Event = (
-    FromRank
-    | RankDied
-    | Relayed
-    | Granted
-    | Counted
-    | Fetched
-    | Flush
-    | Interrupted
-    | Dropped
-    | Disconnected
-)
-
-
-class ToBuddy(Record, frozen=True):
-    node: str
-    state: str
-    relay: peers.Relay
-    copy_of: tuple[int, int] | None = None  # The local rank and buffer whose small part goes along.
-
-
-class ToCoordinator(Record, frozen=True):
-    state: str
-    event: peers.ToCoordinator
-
-
-class KeepCopy(Record, frozen=True):
-    state: str
-    local_rank: int
-    buffer: int
-    copy: bytes
-
-
-class Advance(Record, frozen=True):
-    """A newer step is whole, so what was fetched of an older one can go."""
-
-    state: str
-    step: int
-
-
-class TellRank(Record, frozen=True):
-    state: str
-    local_rank: int
-    grant: Grant
-    opens: bool  # It answers an Open, and the rank needs to know where its memory is.
-
-
-class FailAttempt(Record, frozen=True):
-    """Ranks wait for a Grant that cannot come."""
-
-
-Action = ToBuddy | ToCoordinator | KeepCopy | Advance | TellRank | FailAttempt | coordinator.Abandon
-Step = tuple[Custody, list[Action]]
-
-_OUT_OF_REACH = coordinator.Abandon("a node that holds a part of it is out of reach")
-
-
-def begin(start: p.StartAttempt, index: int | None, fetching: frozenset[str]) -> Custody:
-    """`index` is this node's assignment."""
-    first = {
-        state: replace(kept.whole, foreign=kept.assignments != start.assignments)
-        for state, kept in start.kept.items()
-    }
-    assignments = () if index is None else start.assignments
-    return Custody(assignments, index or 0, first, first, fetching=fetching, in_use=bool(first))
-
-
-def report(custody: Custody) -> tuple[Custody, dict[str, Whole]]:
-    """The whole snapshots that this attempt has taken. What the node holds of them now stays."""
-    taken = {state: w for state, w in custody.newest.items() if w != custody.first.get(state)}
-    return replace(custody, reported=custody.newest), taken
-
-
-def decide(custody: Custody, event: Event) -> Step:
-    if not custody.assignments:
-        return custody, []
+def _note(snapshots: Snapshots, event: Input, now: float) -> Step:
     match event:
-        case FromRank():
-            return _from_rank(replace(custody, in_use=True), event)
-        case RankDied():
-            gone = peers.Relay(coordinator.Gone(event.rank))
-            return custody, [ToBuddy(replica_peer(custody.assignments, custody.index), "", gone)]
-        case Relayed():
-            return _relayed(custody, event.state, event.relay)
-        case Granted():
-            return _granted(custody, event.state, event.rank, event.grant)
-        case Counted():
-            return _learn(custody, event.state, event.whole)
-        case Fetched():
-            return _fetched(custody, event.state)
-        case Flush() if custody.torn:
-            return custody, [_OUT_OF_REACH]
-        case Flush() if custody.in_use or custody.index == 0:
-            return custody, [ToCoordinator("", coordinator.Flush())]
-        case Interrupted():
-            return custody, [coordinator.Abandon("Ctrl-C")]
-        case Dropped() if index_of(custody.assignments, event.node) is not None:
-            return _tear(custody, event.writing)
-        case Disconnected():
-            custody, actions = _tear(custody, event.writing)
-            return custody, [*actions, FailAttempt()] if custody.looping else actions
-    return custody, []
+        case PeerMessage():
+            return _from_peer(snapshots, event, now)
+        case e.Assigned():
+            return _begin(snapshots, event.start, event.place, now)
+        case e.Evicted():
+            return _begin(snapshots, p.StartAttempt(snapshots.place.attempt), None, now)
+        case p.Stop():
+            return replace(snapshots, stopping=True), []
+        case _ if not snapshots.nodes:
+            return snapshots, []
+        case e.RankSaid(rank=rank, about=about):
+            if not isinstance(about.message, w.Open):
+                return _from_rank(snapshots, about.state, FromRank(rank, about.message))
+            snapshots = replace(snapshots, workers={**snapshots.workers, rank: event.worker})
+            if about.message.directory:
+                return writing.lock(snapshots, about.state, rank, about.message, now)
+            return _from_rank(snapshots, about.state, FromRank(rank, about.message))
+        case e.DirectoryLocked():
+            snapshots, outputs, opens = writing.locked(snapshots, event.directory, event.refusal)
+            for one in opens:
+                snapshots, more = _from_rank(snapshots, one.state, FromRank(one.rank, one.message))
+                outputs += more
+            return snapshots, outputs
+        case e.RankDied():
+            return snapshots, [_relay(snapshots, "", Relay(Gone(event.rank)))]
+        case e.FromWriter():
+            return writing.hear(snapshots, event.state, event.message, now)
+        case e.Tick():
+            return writing.check(snapshots, now)
+        case e.RanksDone(fact=p.Cleared() as cleared):
+            return _clear(snapshots, cleared)
+        case e.RanksDone(fact=p.Settled() as settled):
+            snapshots = replace(snapshots, settled=settled)
+            first = snapshots.place.node_rank == 0
+            return _flush(snapshots, now) if settled.save and first else (snapshots, [])
+        case e.Signalled() if event.signum in WARNINGS:  # A scheduler's time is nearly up.
+            return _flush(snapshots, now)
+        case e.Signalled(signum=signal.SIGINT) if snapshots.settled:
+            return coordinating.hear(snapshots, "", Abandon("Ctrl-C"), now)
+        case p.Dropped() if index_of(snapshots.nodes, event.member.name) is not None:
+            return _tear(snapshots, now)
+        case e.PeerLost() if event.attempt == snapshots.place.attempt:
+            snapshots, outputs = _tear(snapshots, now)
+            needed = any(held.looping for held in snapshots.states.values())
+            return snapshots, [*outputs, e.GrantsCut()] if needed else outputs
+    return snapshots, []
 
 
-def _from_rank(custody: Custody, event: FromRank) -> Step:
-    word, key, copy_of = event.word, (event.state, event.rank), None
-    known, actions = custody.newest.get(event.state), list[Action]()
-    if isinstance(word, coordinator.Open):
-        opening = {**custody.opening, key: None}
-        custody = replace(custody, looping=custody.looping | {key}, opening=opening)
-        actions += [FailAttempt()] if custody.torn else []
-    elif isinstance(word, coordinator.Close):
-        custody = replace(custody, looping=custody.looping - {key})
-    elif len(custody.assignments) > 1 and not (word.bound or word.unable):
-        copy_of = event.rank - custody.assignment.first, coordinator.free_buffer(known)
-    relay = peers.Relay(coordinator.FromRank(event.rank, word), known)
-    onward = ToBuddy(replica_peer(custody.assignments, custody.index), event.state, relay, copy_of)
-    return custody, [*actions, onward]
+def _begin(old: Snapshots, start: p.StartAttempt, place: Place | None, now: float) -> Step:
+    outputs: list[a.Output] = [a.ResetPeers(start.attempt)]
+    outputs += [free for state, held in old.states.items() for free in free_fetched(state, held)]
+    # A write goes on only on one node. Else what was on its way is lost with the connections.
+    goes_on = place is not None and len(old.nodes) == place.nodes == 1
+    outputs += [] if goes_on else map(a.KillWriter, old.writers)
+    snapshots = Snapshots(
+        old.grace_s,
+        place or Place(start.attempt),
+        start.assignments if place else (),
+        coordinators=old.coordinators if place and place.node_rank == 0 else {},
+        directories=old.directories,
+        writers=old.writers if goes_on else {},
+        stopping=old.stopping,
+        latest=old.latest,
+    )
+    if place:
+        snapshots, fetches = restoring.begin(snapshots, start.kept)
+        snapshots, writes = coordinating.begin(snapshots, not goes_on, now)
+        outputs += fetches + writes
+    return snapshots, [*outputs, *old.early]
 
 
-def _relayed(custody: Custody, state: str, relay: peers.Relay) -> Step:
-    onward = ToCoordinator(state, relay.word)
-    if not relay.copy:
-        return custody, [onward]
-    if custody.reported is not None and relay.known != custody.reported.get(state):
-        return custody, []  # It would overwrite what the job has been told is here.
-    local_rank = relay.word.rank - custody.assignments[custody.index - 1].first
-    keep = KeepCopy(state, local_rank, coordinator.free_buffer(relay.known), relay.copy)
-    custody, actions = _learn(custody, state, relay.known)
-    return custody, [keep, *actions, onward]
+def _from_peer(snapshots: Snapshots, message: PeerMessage, now: float) -> Step:
+    if message.attempt > snapshots.place.attempt:
+        return replace(snapshots, early=(*snapshots.early, message)), []
+    sender = index_of(snapshots.nodes, message.sender)
+    if message.attempt < snapshots.place.attempt or sender is None:
+        return snapshots, []
+    match message.body:
+        case None:
+            return snapshots, []
+        case Relay() as relay:
+            return _relayed(snapshots, message, relay, now)
+        case Tell() as tell:
+            snapshots, outputs = learn(snapshots, tell.grant.whole, now)
+            snapshots, more = restoring.grant(snapshots, message.state, tell)
+            return snapshots, outputs + more
+        case w.Write() as write:
+            return writing.order(snapshots, write, None, now)
+        case Fetch() as fetch:
+            return snapshots, restoring.serve(snapshots, snapshots.nodes[sender], fetch)
+        case Chunk(fetch=fetch):
+            return restoring.receive(snapshots, snapshots.nodes[sender], fetch, message)
+        case news:
+            return coordinating.hear(snapshots, message.state, news, now)
 
 
-def _learn(custody: Custody, state: str, whole: Whole | None) -> Step:
-    old = custody.newest.get(state)
-    if whole is None or (old and (whole.age, not whole.foreign) <= (old.age, not old.foreign)):
-        return custody, []
-    return replace(custody, newest={**custody.newest, state: whole}), [Advance(state, whole.step)]
+def _from_rank(snapshots: Snapshots, state: str, said: FromRank) -> Step:
+    held, rank, replica = snapshots.of(state), said.rank, None
+    outputs: list[a.Output] = []
+    match said.message:
+        case w.Open():
+            looping, opening = held.looping | {rank}, held.opening | {rank}
+            snapshots = snapshots.holding(state, looping=looping, opening=opening)
+            outputs += [e.GrantsCut()] if snapshots.torn else []
+        case w.Close():
+            snapshots = snapshots.holding(state, looping=held.looping - {rank})
+        case w.Vote(bound=False, unable="") if len(snapshots.nodes) > 1:
+            replica = BufferId(state, "own", rank - snapshots.own.first, w.free_buffer(held.newest))
+    relay = Relay(said, held.newest, replica is not None)
+    return snapshots, [*outputs, _relay(snapshots, state, relay, replica)]
 
 
-def _granted(custody: Custody, state: str, rank: int, grant: Grant) -> Step:
-    custody, actions = _learn(custody, state, grant.whole)
-    opens = (state, rank) in custody.opening
-    if opens and state in custody.fetching:
-        return replace(custody, opening={**custody.opening, (state, rank): grant}), actions
-    if opens:
-        opening = {key: held for key, held in custody.opening.items() if key != (state, rank)}
-        custody = replace(custody, opening=opening)
-    return custody, [*actions, TellRank(state, rank - custody.assignment.first, grant, opens)]
+def _relay(
+    snapshots: Snapshots, state: str, relay: Relay, replica: BufferId | None = None
+) -> a.Output:
+    peer = snapshots.nodes[replica_peer(snapshots.nodes, snapshots.place.node_rank)]
+    return snapshots.send(peer, state, relay, replica)
 
 
-def _fetched(custody: Custody, state: str) -> Step:
-    custody, actions = replace(custody, fetching=custody.fetching - {state}), list[Action]()
-    for (waiting, rank), grant in custody.opening.items():
-        if grant and waiting == state:
-            custody, more = _granted(custody, state, rank, grant)
-            actions += more
-    return custody, actions
+def _relayed(snapshots: Snapshots, message: PeerMessage, relay: Relay, now: float) -> Step:
+    state, onward = message.state, snapshots.send(snapshots.nodes[0], message.state, relay.message)
+    if not relay.replica:
+        return snapshots, [onward]
+    if snapshots.cleared and relay.known != snapshots.of(state).reported:
+        return snapshots, []  # It would overwrite what the job has been told is here.
+    local_rank = relay.message.rank - snapshots.nodes[snapshots.place.node_rank - 1].first
+    buffer = BufferId(state, "replica", local_rank, w.free_buffer(relay.known))
+    snapshots, outputs = learn(snapshots, relay.known, now)
+    return snapshots, [a.FillBuffer(buffer, 0, message.data, message.size), *outputs, onward]
 
 
-def _tear(custody: Custody, writing: bool) -> Step:
-    return replace(custody, torn=True), [_OUT_OF_REACH] if writing else []
+def _clear(snapshots: Snapshots, cleared: p.Cleared) -> Step:
+    """Tell the job of the whole snapshots that this attempt has taken. From now on they stay."""
+    states = {
+        state: replace(held, reported=held.newest) for state, held in snapshots.states.items()
+    }
+    newest = (held.newest for held in states.values() if held.newest)
+    taken = {whole.name.state: whole for whole in newest if whole.name.attempt == cleared.attempt}
+    return replace(snapshots, states=states, cleared=True), [replace(cleared, wholes=taken)]
+
+
+def _flush(snapshots: Snapshots, now: float) -> Step:
+    """The whole snapshots are wanted on disk, if their loops have directories."""
+    if snapshots.torn or snapshots.place.node_rank == 0:
+        return coordinating.hear(snapshots, "", _OUT_OF_REACH if snapshots.torn else Flush(), now)
+    return snapshots, [snapshots.send(snapshots.nodes[0], "", Flush())] if snapshots.states else []
+
+
+def _tear(snapshots: Snapshots, now: float) -> Step:
+    snapshots = replace(snapshots, torn=True)
+    writing = snapshots.is_writing
+    return coordinating.hear(snapshots, "", _OUT_OF_REACH, now) if writing else (snapshots, [])

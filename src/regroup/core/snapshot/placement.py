@@ -1,19 +1,30 @@
-"""Where the shares of a whole snapshot lie, and what a node has to fetch to restore from it.
+"""Where the shares of a whole snapshot lie, and which of them a node restores it from.
 
-A node holds its own ranks' shares, which between them have all replicated state. The next assignment,
-its replica peer, holds a copy of each one's small part: the manifest and the per-rank tensors.
+A node holds its own ranks' shares, which between them have all replicated state. The next node,
+its replica peer, holds a replica of each one's small part: the manifest and the per-rank tensors.
 """
 
+from typing import Literal
+
 from regroup.core.job.assigning import Assignments, index_of, world_size
-from regroup.core.snapshot.coordinator import Whole
 from regroup.core.wire.record import Record
+from regroup.core.wire.snapshots import Whole
 
 
 class Kept(Record, frozen=True):
-    """A State's newest whole snapshot, and the assignments of the attempt that took it."""
+    """A State's newest whole snapshot, and the nodes of the attempt that took it."""
 
     whole: Whole
     assignments: Assignments
+
+
+class BufferId(Record, frozen=True):
+    """A piece of a launcher's memory."""
+
+    state: str
+    kind: Literal["own", "replica", "fetched"]
+    rank: int  # Within its node. Of a fetched share: within the job.
+    buffer: int = 0
 
 
 class Source(Record, frozen=True):
@@ -22,47 +33,32 @@ class Source(Record, frozen=True):
     full: bool  # Else its small part is enough.
 
 
-def replica_peer(assignments: Assignments, index: int) -> str:
-    return assignments[(index + 1) % len(assignments)].name
+def replica_peer(nodes: Assignments, index: int) -> int:
+    return (index + 1) % len(nodes)
 
 
-def is_usable(kept: Kept, assignments: Assignments) -> bool:
-    if kept.assignments == assignments:
-        return True
-    if kept.whole.bound:
-        return False
-    present = {assignment.name for assignment in assignments}
-    needed = (
-        kept.assignments
-        if world_size(kept.assignments) == world_size(assignments)
-        else kept.assignments[:1]
-    )
-    return all(
-        {assignment.name, replica_peer(kept.assignments, i)} & present
-        for i, assignment in enumerate(needed)
-    )
-
-
-def sources(kept: Kept, assignments: Assignments, index: int) -> list[Source]:
-    """The shares from which the ranks of `assignments[index]` restore a snapshot that is usable."""
-    present = {assignment.name for assignment in assignments}
-    survivors = [assignment for assignment in kept.assignments if assignment.name in present]
-    before = index_of(kept.assignments, assignments[index].name)
-    donor = survivors[index % len(survivors)] if before is None else kept.assignments[before]
+def sources(kept: Kept, nodes: Assignments, index: int) -> list[Source]:
+    """The shares from which the ranks of `nodes[index]` restore a snapshot that is usable."""
+    old, present = kept.assignments, {node.name for node in nodes}
+    survivors = [node for node in old if node.name in present]
+    before = index_of(old, nodes[index].name)
+    donor = survivors[index % len(survivors)] if before is None else old[before]
     found = [Source(donor.name, rank, True) for rank in donor.ranks]
     # In a job of another size every rank takes rank 0's part, as it does from disk.
-    wanted = (
-        assignments[index].ranks
-        if world_size(kept.assignments) == world_size(assignments)
-        else range(1)
-    )
-    for at, assignment in enumerate(kept.assignments):
-        holder = (
-            assignment.name if assignment.name in present else replica_peer(kept.assignments, at)
-        )
-        found += [
-            Source(holder, r, False)
-            for r in assignment.ranks
-            if r in wanted and assignment != donor
-        ]
+    wanted = nodes[index].ranks if world_size(old) == world_size(nodes) else range(1)
+    for at, node in enumerate(old):
+        holder = node.name if node.name in present else old[replica_peer(old, at)].name
+        found += [Source(holder, r, False) for r in node.ranks if r in wanted and node != donor]
     return found
+
+
+def held(kept: Kept, node: str, rank: int) -> BufferId | None:
+    """Where that node has that rank's share, or its replica."""
+    if (index := index_of(kept.assignments, node)) is None:
+        return None
+    own, neighbour = kept.assignments[index], kept.assignments[index - 1]
+    state, buffer = kept.whole.name.state, kept.whole.buffer
+    if rank in own.ranks:
+        return BufferId(state, "own", rank - own.first, buffer)
+    there = rank in neighbour.ranks
+    return BufferId(state, "replica", rank - neighbour.first, buffer) if there else None

@@ -2,15 +2,24 @@
 
 from regroup.core.diagnosis.evidence import Death, Diagnostics
 from regroup.core.diagnosis.stragglers import Pace
-from regroup.core.snapshot import coordinator
 from regroup.core.snapshot.manifest import Sharing
+from regroup.core.wire import snapshots
 from regroup.core.wire.imports import RecordedImport
 from regroup.core.wire.record import Record
+
+
+class Ping(Record, frozen=True, tag="process.ping"):
+    """For the template or a keeper, which answers at once unless it is stuck."""
+
+
+class Pong(Record, frozen=True, tag="process.pong"):
+    pass
+
 
 # Agent and template.
 
 
-class Load(Record, frozen=True):
+class Load(Record, frozen=True, tag="template.load"):
     """The template's first order: what to import, and how its workers run the command."""
 
     address: str
@@ -22,61 +31,68 @@ class Load(Record, frozen=True):
     restarts: bool = False  # Whether the job may have any.
 
 
-class ForkWorker(Record, frozen=True):
+class ForkWorker(Record, frozen=True, tag="template.fork-worker"):
     """Carries the keeper's channel."""
 
     worker: int
 
 
-class ForkStore(Record, frozen=True):
+class ForkStore(Record, frozen=True, tag="template.fork-store"):
     """Carries the store's channel and its listening socket."""
 
 
-class ForkWriter(Record, frozen=True):
+class ForkWriter(Record, frozen=True, tag="template.fork-writer"):
     """Carries the writer's channel."""
 
 
-class ForkClient(Record, frozen=True):
+class ForkClient(Record, frozen=True, tag="template.fork-client"):
     """Carries the client's channel and, on the node that hosts a TCPStore backend, its listener."""
 
 
-class WriteShares(Record, frozen=True):
+class WriteShares(Record, frozen=True, tag="writer.write-shares"):
     """To the writer: this node's, of the ranks from `first` on."""
 
-    write: coordinator.Write
+    write: snapshots.Write
     draft: str
     first: int
     buffers: tuple[str, ...]
 
 
-class CommitShares(Record, frozen=True):
-    commit: coordinator.Commit
+class CommitShares(Record, frozen=True, tag="writer.commit-shares"):
+    commit: snapshots.Commit
     draft: str
 
 
-class RemoveAtEnd(Record, frozen=True):
+class Working(Record, frozen=True, tag="writer.working"):
+    """From the writer: it is getting on."""
+
+    pid: int
+
+
+class RemoveAtEnd(Record, frozen=True, tag="template.remove-at-end"):
     """A temporary folder, to remove if the agent dies before it can."""
 
     folder: bytes
 
 
-class Loaded(Record, frozen=True):
+class Loaded(Record, frozen=True, tag="template.loaded"):
     cold_reason: str = ""
 
 
-class LoadFailed(Record, frozen=True):
+class LoadFailed(Record, frozen=True, tag="template.load-failed"):
     reason: str
     status: int
 
 
-ToTemplate = Load | ForkWorker | ForkStore | ForkWriter | ForkClient | RemoveAtEnd
-FromTemplate = Loaded | LoadFailed
+ToTemplate = Load | ForkWorker | ForkStore | ForkWriter | ForkClient | RemoveAtEnd | Ping
+FromTemplate = Loaded | LoadFailed | Pong
 ToWriter = WriteShares | CommitShares
+FromWriter = Working | snapshots.Copied | snapshots.Written | snapshots.Committed
 
 # Agent and keeper.
 
 
-class Start(Record, frozen=True):
+class Start(Record, frozen=True, tag="standby.start"):
     """Run an attempt. An empty path leaves that stream on the console."""
 
     local_rank: int
@@ -88,19 +104,19 @@ class Start(Record, frozen=True):
     cpus: tuple[int, ...] = ()
 
 
-class CopyAhead(Record, frozen=True):
+class CopyAhead(Record, frozen=True, tag="standby.copy-ahead"):
     """For a standby: this process runs the rank that it stands by for."""
 
     pid: int
 
 
-class Preimport(Record, frozen=True):
+class Preimport(Record, frozen=True, tag="standby.preimport"):
     """For a standby: import these, as far as it has not yet."""
 
     imports: tuple[RecordedImport, ...]
 
 
-class OnDevices(Record, frozen=True):
+class OnDevices(Record, frozen=True, tag="probe.on-devices"):
     """The GPUs on which a rank has a context, and the variables under which it made them."""
 
     devices: tuple[int, ...]
@@ -108,13 +124,13 @@ class OnDevices(Record, frozen=True):
     variables: dict[str, str]
 
 
-class WatchCards(Record, frozen=True):
+class WatchCards(Record, frozen=True, tag="keeper.watch-cards"):
     """For a keeper: its tree is not gone until its memory on these GPUs is free again."""
 
     uuids: tuple[str, ...]
 
 
-class Signal(Record, frozen=True):
+class Signal(Record, frozen=True, tag="keeper.signal"):
     """Ask the rank to end. It goes to `pids`, else to a program's group, else to the worker."""
 
     signum: int
@@ -123,7 +139,7 @@ class Signal(Record, frozen=True):
     grace_s: float = 0.0  # How long those who got it are spared once the worker has gone.
 
 
-class Warn(Record, frozen=True):
+class Warn(Record, frozen=True, tag="keeper.warn"):
     """Pass on an early warning, unless the rank has had it from its sender or would die of it."""
 
     signum: int
@@ -131,45 +147,45 @@ class Warn(Record, frozen=True):
     group: bool = False
 
 
-class Kill(Record, frozen=True):
+class Kill(Record, frozen=True, tag="keeper.kill"):
     """SIGKILL for the worker; with `everything`, at once for its descendants too."""
 
     everything: bool = False
 
 
-class Pause(Record, frozen=True):
+class Pause(Record, frozen=True, tag="keeper.pause"):
     paused: bool
 
 
-class Fence(Record, frozen=True):
+class Fence(Record, frozen=True, tag="keeper.fence"):
     """Kill the whole tree at this moment, unless a later one comes first."""
 
     until: float
 
 
-class Forked(Record, frozen=True):
+class Forked(Record, frozen=True, tag="keeper.forked"):
     pid: int
     keeper: int = 0
 
 
-class Unheard(Record, frozen=True):
+class Unheard(Record, frozen=True, tag="keeper.unheard"):
     """The rank has no handler for this warning."""
 
     signum: int
 
 
-class Unfit(Record, frozen=True):
+class Unfit(Record, frozen=True, tag="keeper.unfit"):
     """A standby has found that this import would have gone otherwise in its own time."""
 
     module: str
     reason: str
 
 
-class Died(Record, frozen=True):
+class Died(Record, frozen=True, tag="keeper.died"):
     death: Death
 
 
-class Swept(Record, frozen=True):
+class Swept(Record, frozen=True, tag="keeper.swept"):
     """The keeper's last word. `stuck` describes the processes that SIGKILL did not end."""
 
     stuck: tuple[str, ...] = ()
@@ -177,13 +193,13 @@ class Swept(Record, frozen=True):
 
 
 ToStandby = Start | CopyAhead | Preimport | OnDevices
-ToKeeper = ToStandby | WatchCards | Signal | Warn | Kill | Pause | Fence
-FromKeeper = Forked | Unheard | Unfit | Died | Swept
+ToKeeper = ToStandby | WatchCards | Signal | Warn | Kill | Pause | Fence | Ping
+FromKeeper = Forked | Unheard | Unfit | Died | Swept | Pong
 
 # Agent and probe.
 
 
-class Attached(Record, frozen=True):
+class Attached(Record, frozen=True, tag="probe.attached"):
     """A probe's first word. Carries its abort flag's page, and the file for its stack dumps."""
 
     worker: int
@@ -193,61 +209,61 @@ class Attached(Record, frozen=True):
     thread: int = 0  # The probe's.
 
 
-class Joining(Record, frozen=True):
+class Joining(Record, frozen=True, tag="probe.joining"):
     """The default process group is being built."""
 
 
-class Joined(Record, frozen=True):
+class Joined(Record, frozen=True, tag="probe.joined"):
     """The default process group is built."""
 
 
-class Reported(Record, frozen=True):
+class Reported(Record, frozen=True, tag="probe.reported"):
     """Sent when asked, and unasked when the script ends or calls `regroup.abort`."""
 
     diagnostics: Diagnostics
 
 
-class Answering(Record, frozen=True):
+class Answering(Record, frozen=True, tag="probe.answering"):
     """The probe has the GIL, and a wait snapshot will follow."""
 
 
-class Stall(Record, frozen=True):
+class Stall(Record, frozen=True, tag="probe.stall"):
     waited_s: float
     timeout_s: float
     place: int
 
 
-class Moving(Record, frozen=True):
+class Moving(Record, frozen=True, tag="probe.moving"):
     """The stall is over."""
 
 
-class Unwinding(Record, frozen=True):
+class Unwinding(Record, frozen=True, tag="probe.unwinding"):
     """The main thread has taken the abort."""
 
 
-class Entered(Record, frozen=True):
+class Entered(Record, frozen=True, tag="probe.entered"):
     """A restartable function was called, for the `call`th time in this process."""
 
     call: int
     abort_timeout_s: float
 
 
-class Left(Record, frozen=True):
+class Left(Record, frozen=True, tag="probe.left"):
     """That call is over."""
 
 
-class Parked(Record, frozen=True):
+class Parked(Record, frozen=True, tag="probe.parked"):
     """The failed attempt is wiped from this process, which waits for the next."""
 
 
-class CannotStay(Record, frozen=True):
+class CannotStay(Record, frozen=True, tag="probe.cannot-stay"):
     """NCCL cannot be aborted here. If `stuck`, the process cannot end by itself either."""
 
     reason: str
     stuck: bool
 
 
-class WentCold(Record, frozen=True):
+class WentCold(Record, frozen=True, tag="probe.went-cold"):
     """The worker differs from a cold one. Unless `late`, it starts over cold by itself."""
 
     reason: str
@@ -255,16 +271,16 @@ class WentCold(Record, frozen=True):
     recorded: str = ""  # The module at fault, if it was imported for this worker alone.
 
 
-class Imported(Record, frozen=True):
+class Imported(Record, frozen=True, tag="probe.imported"):
     imports: tuple[RecordedImport, ...]
 
 
-class AboutState(Record, frozen=True):
+class AboutState(Record, frozen=True, tag="probe.about-state"):
     state: str  # Which State of the script.
-    message: coordinator.Open | coordinator.Vote | coordinator.Close
+    message: snapshots.Open | snapshots.Vote | snapshots.Close
 
 
-class Stepped(Record, frozen=True):
+class Stepped(Record, frozen=True, tag="probe.stepped"):
     """The rank has finished a step that `--inject` waits for."""
 
     step: int
@@ -279,48 +295,49 @@ class Share(Record, frozen=True):
 
 
 class Opened(Record, frozen=True):
+    attempt: int
     buffers: tuple[str, str]  # The paths of this rank's.
     sharing: Sharing
     shares: tuple[Share, ...] = ()
     world_size: int = 0  # Of the attempt that took those.
 
 
-class Granted(Record, frozen=True):
+class Granted(Record, frozen=True, tag="probe.granted"):
     state: str
-    grant: coordinator.Grant = coordinator.Grant(None, None)
+    grant: snapshots.Grant = snapshots.Grant(None, None)
     opened: Opened | None = None  # In answer to an Open.
     refusal: str = ""
 
 
-class Ask(Record, frozen=True):
+class Ask(Record, frozen=True, tag="probe.ask"):
     """Send diagnostics; with `deep`, a wait snapshot in it."""
 
     deep: bool = False
 
 
-class Abort(Record, frozen=True):
+class Abort(Record, frozen=True, tag="probe.abort"):
     reason: str
     in_place: bool = False
     spoils: bool = False  # Some ranks may restart in place, and so abort their NCCL work.
 
 
-class Resume(Record, frozen=True):
+class Resume(Record, frozen=True, tag="probe.resume"):
     start: Start
 
 
-class Release(Record, frozen=True):
+class Release(Record, frozen=True, tag="probe.release"):
     """The restartable function has returned on every rank."""
 
 
-class Dismiss(Record, frozen=True):
+class Dismiss(Record, frozen=True, tag="probe.dismiss"):
     """There will be no restart in this process: wait for nothing more."""
 
 
-class Raise(Record, frozen=True):
+class Raise(Record, frozen=True, tag="probe.raise"):
     """An injected exception."""
 
 
-class Hang(Record, frozen=True):
+class Hang(Record, frozen=True, tag="probe.hang"):
     """An injected hang."""
 
 

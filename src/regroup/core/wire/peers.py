@@ -1,51 +1,69 @@
-"""What the agents of a job send each other directly. All of it is about snapshots."""
+"""What the launchers of an attempt send each other directly, since it is too much for the log."""
 
-from regroup.core.snapshot import coordinator
 from regroup.core.wire.record import Record
-
-
-class Relay(Record, frozen=True):
-    """A rank's word, to its node's replica peer, which keeps the copy and then passes the word on.
-
-    So a vote that the coordinator counts has a copy on a second node.
-    """
-
-    word: coordinator.FromRank | coordinator.Gone
-    known: coordinator.Whole | None = None  # The sender's newest. The copy is for the other buffer.
-    copy: bytes = b""
-
-
-class Want(Record, frozen=True):
-    """It is answered to the sender's assignment, never to the connection that asked."""
-
-    rank: int
-    full: bool
-    offset: int
-
-
-class Chunk(Record, frozen=True):
-    rank: int
-    size: int  # Of the whole share.
-    offset: int
-    data: bytes
-
-
-ToCoordinator = (
-    coordinator.FromRank
-    | coordinator.Gone
-    | coordinator.Flush
-    | coordinator.FromWriter
-    | coordinator.WriterLost
+from regroup.core.wire.snapshots import (
+    Close,
+    Grant,
+    Open,
+    SnapshotName,
+    Vote,
+    Whole,
+    Write,
+    WriterNews,
 )
-Body = ToCoordinator | Relay | coordinator.Tell | coordinator.Write | Want | Chunk
+
+CHUNK_BYTES = 4 << 20
 
 
-class PeerMessage(Record, frozen=True):
+class FromRank(Record, frozen=True, tag="peer.from-rank"):
+    rank: int
+    message: Open | Vote | Close
+
+
+class Gone(Record, frozen=True, tag="peer.gone"):
+    rank: int
+
+
+class Relay(Record, frozen=True, tag="peer.relay"):
+    """To the node's replica peer, which stores the replica and only then tells the coordinator."""
+
+    message: FromRank | Gone
+    known: Whole | None = None  # The sender's newest. The replica is for the other buffer.
+    replica: bool = False  # One is attached.
+
+
+class Tell(Record, frozen=True, tag="peer.tell"):
+    rank: int
+    grant: Grant
+
+
+class Flush(Record, frozen=True, tag="peer.flush"):
+    """The whole snapshot is wanted on disk."""
+
+
+class Fetch(Record, frozen=True, tag="peer.fetch"):
+    """It is answered to the sender's own address, never to the connection that asked."""
+
+    name: SnapshotName
+    rank: int
+    offset: int | None  # Of a chunk of the share. None: only its small part, as in a replica.
+
+
+class Chunk(Record, frozen=True, tag="peer.chunk"):
+    fetch: Fetch
+
+
+Body = FromRank | Gone | Relay | Tell | Flush | Write | WriterNews | Fetch | Chunk
+
+
+class PeerMessage(Record, frozen=True, tag="peer.message"):
     sender: str
-    number: int  # Rises, so that none counts twice.
     attempt: int
-    state: str = ""
+    state: str = ""  # Empty if it is about every State.
     body: Body | None = None  # None: the greeting that opens a connection.
+    number: int = 0  # Rises, so that none counts twice.
+    data: bytes = b""  # What is attached,
+    size: int = 0  # and the size of the file that this is a part of.
 
 
 class Signed(Record, frozen=True):

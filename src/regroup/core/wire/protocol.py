@@ -8,30 +8,31 @@ from regroup.core.diagnosis.evidence import RankEvidence
 from regroup.core.diagnosis.incident import Incident, RestartMode, Straggler
 from regroup.core.diagnosis.stragglers import Pace
 from regroup.core.job.assigning import Assignments, Member
-from regroup.core.snapshot.coordinator import Whole
 from regroup.core.snapshot.placement import Kept
 from regroup.core.wire.record import Record
+from regroup.core.wire.snapshots import Whole
 
-VERSION = 2  # Nodes refuse each other unless theirs are equal.
+VERSION = 3  # Nodes refuse each other unless theirs are equal. Raise it with any record's change.
 
 Outcome = Literal["running", "succeeded", "failed", "stopped"]
+Purpose = Literal["verdict", "hang", "status"]
 
 
-class Ready(Record, frozen=True):
+class Ready(Record, frozen=True, tag="fact.ready"):
     """The node can start ranks, and hold the next attempt's store on this port."""
 
     member: Member
     store_port: int = 0
 
 
-class Training(Record, frozen=True):
+class Training(Record, frozen=True, tag="fact.training"):
     """Every rank of the node has built its process group."""
 
     attempt: int
     mode: RestartMode
 
 
-class Trouble(Record, frozen=True):
+class Trouble(Record, frozen=True, tag="fact.trouble"):
     """The attempt is doomed. `incident` is set when the cause lies in no rank."""
 
     attempt: int
@@ -40,14 +41,15 @@ class Trouble(Record, frozen=True):
     failed_after: int | None = None  # How many collectives that rank had made.
 
 
-class Account(Record, frozen=True):
-    """The node's answer to Testify."""
+class Collected(Record, frozen=True, tag="fact.collected"):
+    """The node's answer to Collect."""
 
     attempt: int
+    purpose: Purpose
     ranks: tuple[RankEvidence, ...]
 
 
-class Stalled(Record, frozen=True):
+class Stalled(Record, frozen=True, tag="fact.stalled"):
     """Ranks of the node have waited with nothing moving, the longest for `waited_s`. None: none."""
 
     attempt: int
@@ -56,31 +58,24 @@ class Stalled(Record, frozen=True):
     place: int = 0  # Stands for the lines at which they wait.
 
 
-class Survey(Record, frozen=True):
-    """The node's answer to Look."""
-
-    attempt: int
-    ranks: tuple[RankEvidence, ...]
-
-
-class Paces(Record, frozen=True):
+class Paces(Record, frozen=True, tag="fact.paces"):
     attempt: int
     ranks: dict[int, Pace]
 
 
-class Returned(Record, frozen=True):
+class Returned(Record, frozen=True, tag="fact.returned"):
     """The restartable function has returned on every rank of the node."""
 
     attempt: int
 
 
-class Unfaithful(Record, frozen=True):
-    """A warm rank found, too late to start over alone, that it differs from a cold one."""
+class Redo(Record, frozen=True, tag="fact.redo"):
+    """The attempt cannot go on for a fault of regroup's own, so the next one is free."""
 
     attempt: int
 
 
-class Cleared(Record, frozen=True):
+class Cleared(Record, frozen=True, tag="fact.cleared"):
     """Nothing of the attempt runs on the node any more."""
 
     attempt: int
@@ -90,18 +85,18 @@ class Cleared(Record, frozen=True):
     wholes: Mapping[str, Whole] = {}  # The newest that it knows of this attempt, for each State.
 
 
-class Settled(Record, frozen=True):
+class Settled(Record, frozen=True, tag="fact.settled"):
     """The node's answer to Settle."""
 
     attempt: int
     save: bool
 
 
-class StopAsked(Record, frozen=True):
+class StopAsked(Record, frozen=True, tag="fact.stop-asked"):
     signum: int
 
 
-class Broken(Record, frozen=True):
+class Broken(Record, frozen=True, tag="fact.broken"):
     """The node cannot start ranks, and has said why."""
 
     status: int
@@ -111,12 +106,11 @@ Fact = (
     Ready
     | Training
     | Stalled
-    | Survey
     | Paces
     | Returned
     | Trouble
-    | Account
-    | Unfaithful
+    | Collected
+    | Redo
     | Cleared
     | Settled
     | StopAsked
@@ -136,36 +130,37 @@ class Verdict(Record, frozen=True):
     in_place: bool = False  # Ranks inside a restartable function may keep their process.
 
 
-class Lead(Record, frozen=True):
+class Lead(Record, frozen=True, tag="decision.lead"):
     """This node decides from now on. Every node tells it again the facts that still stand."""
 
     node: str
     term: int
     run_id: str
+    connection: int = 0  # The node's count of them. A bid of an earlier one gives no lead.
 
 
-class Admitted(Record, frozen=True):
+class Admitted(Record, frozen=True, tag="decision.admitted"):
     member: Member
 
 
-class Refused(Record, frozen=True):
+class Refused(Record, frozen=True, tag="decision.refused"):
     node: str
     reason: str
 
 
-class Dropped(Record, frozen=True):
+class Dropped(Record, frozen=True, tag="decision.dropped"):
     member: Member
     signum: int | None = None  # The signal on which it left. None: it fell silent.
     done: bool = False  # Its ranks had ended.
 
 
-class Remark(Record, frozen=True):
+class Remark(Record, frozen=True, tag="decision.remark"):
     """A line for every node's console."""
 
     text: str
 
 
-class StartAttempt(Record, frozen=True):
+class StartAttempt(Record, frozen=True, tag="decision.start-attempt"):
     attempt: int
     assignments: Assignments = ()
     store_port: int = 0  # On the first assignment.
@@ -173,43 +168,38 @@ class StartAttempt(Record, frozen=True):
     kept: Mapping[str, Kept] = {}
 
 
-class Testify(Record, frozen=True):
-    """Send evidence. With `linger`, first give slower ranks a moment to meet the same error."""
+class Collect(Record, frozen=True, tag="decision.collect"):
+    """Send your ranks' diagnostics. Unless it is for a verdict, disturb nothing."""
 
     attempt: int
-    linger: bool = False
-    explained: bool = False  # As in the Trouble that led to this.
+    purpose: Purpose
+    last: bool = False  # The hang timeout has come, so a stopped rank may be woken for its stack.
+    linger: bool = False  # First give slower ranks a moment to meet the same error.
+    explained: bool = True  # As in the Trouble that led to this.
     failed_after: int | None = None
 
 
-class Look(Record, frozen=True):
-    """Send the ranks' wait snapshots, and disturb nothing. `last`: the hang timeout has come."""
-
-    attempt: int
-    last: bool = False
-
-
-class Release(Record, frozen=True):
+class Release(Record, frozen=True, tag="decision.release"):
     attempt: int
 
 
-class Notice(Record, frozen=True):
+class Notice(Record, frozen=True, tag="decision.notice"):
     """A wait is long. `incident` is what it will be in `left_s`, if it goes on."""
 
     incident: Incident
     left_s: float
 
 
-class Straggling(Record, frozen=True):
+class Straggling(Record, frozen=True, tag="decision.straggling"):
     straggler: Straggler
 
 
-class EndAttempt(Record, frozen=True):
+class EndAttempt(Record, frozen=True, tag="decision.end-attempt"):
     attempt: int
     verdict: Verdict | None
 
 
-class AttemptOver(Record, frozen=True):
+class AttemptOver(Record, frozen=True, tag="decision.attempt-over"):
     """Every node has cleared. This verdict is final and replaces that of EndAttempt."""
 
     attempt: int
@@ -217,20 +207,20 @@ class AttemptOver(Record, frozen=True):
     succeeded: bool = False
 
 
-class Settle(Record, frozen=True):
+class Settle(Record, frozen=True, tag="decision.settle"):
     """Let parked ranks go. With `save`, have the last whole snapshots written too."""
 
     attempt: int
     save: bool
 
 
-class GiveUp(Record, frozen=True):
+class GiveUp(Record, frozen=True, tag="decision.give-up"):
     """No attempt can be started."""
 
     reason: str
 
 
-class Recovered(Record, frozen=True):
+class Recovered(Record, frozen=True, tag="decision.recovered"):
     """The job trains again after the incident of `attempt`."""
 
     attempt: int
@@ -238,12 +228,12 @@ class Recovered(Record, frozen=True):
     downtime_s: float
 
 
-class Stop(Record, frozen=True):
+class Stop(Record, frozen=True, tag="decision.stop"):
     signum: int
     node: str | None = None  # It alone leaves. None: the whole job stops.
 
 
-class Finish(Record, frozen=True):
+class Finish(Record, frozen=True, tag="decision.finish"):
     outcome: Outcome
     status: int
 
@@ -257,11 +247,10 @@ Decision = (
     | StartAttempt
     | Settle
     | GiveUp
-    | Look
     | Release
     | Notice
     | Straggling
-    | Testify
+    | Collect
     | EndAttempt
     | AttemptOver
     | Recovered

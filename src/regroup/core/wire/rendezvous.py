@@ -1,11 +1,13 @@
-"""What an agent and its client say to each other. Each `at` is read from the machine's clock."""
+"""What a launcher and its rendezvous client say to each other."""
 
+from regroup.core.job.state import Job
+from regroup.core.report import Report
 from regroup.core.spec import ClusterSpec
 from regroup.core.wire import protocol as p
 from regroup.core.wire.record import Record
 
 
-class Join(Record, frozen=True):
+class Join(Record, frozen=True, tag="rendezvous.join"):
     """Find the job in the backend, or found it, and follow its decisions from entry `start`."""
 
     cluster: ClusterSpec
@@ -15,14 +17,14 @@ class Join(Record, frozen=True):
     forsaken: str = ""  # The nonce of one whose nodes have all gone.
 
 
-class Post(Record, frozen=True):
+class Post(Record, frozen=True, tag="rendezvous.post"):
     term: int
     node: str
     number: int  # Rises with each of the node's facts, so that none counts twice.
     fact: p.Fact
 
 
-class Publish(Record, frozen=True):
+class Publish(Record, frozen=True, tag="rendezvous.publish"):
     """With `after`, a bid to lead, by one who has read that many entries."""
 
     term: int
@@ -30,67 +32,79 @@ class Publish(Record, frozen=True):
     after: int | None = None
 
 
-class Renew(Record, frozen=True):
+class Summary(Record, frozen=True, tag="rendezvous.summary"):
+    """What the first `read` entries of the log come to. A node that joins begins with the newest."""
+
+    read: int
+    job: Job
+    report: Report
+
+
+class Summarise(Record, frozen=True, tag="rendezvous.summarise"):
+    summary: Summary
+
+
+class Renew(Record, frozen=True, tag="rendezvous.renew"):
     node: str
 
 
-class Check(Record, frozen=True):
+class Check(Record, frozen=True, tag="rendezvous.check"):
     nodes: tuple[str, ...]
 
 
-class Retire(Record, frozen=True):
+class Retire(Record, frozen=True, tag="rendezvous.retire"):
     """Give up the lease. With `clear`, remove the whole job from the backend."""
 
     node: str
     clear: bool = False
 
 
-ToClient = Join | Post | Publish | Renew | Check | Retire
+ToClient = Join | Post | Publish | Summarise | Renew | Check | Retire
 
 
-class Connected(Record, frozen=True):
+class Connected(Record, frozen=True, tag="rendezvous.connected"):
     nonce: str  # Tells this job from any other that has had its id.
     founded: bool
     address: str  # Of this machine, as the backend sees it.
 
 
-class Entry(Record, frozen=True):
+class Entry(Record, frozen=True, tag="rendezvous.entry"):
     number: int
     decisions: tuple[p.Decision, ...]
     date: float = 0.0  # The leader's, in seconds since 1970.
 
 
-class Heard(Record, frozen=True):
+class Heard(Record, frozen=True, tag="rendezvous.heard"):
     term: int
     node: str
     fact: p.Fact
 
 
-class Renewed(Record, frozen=True):
+class Renewed(Record, frozen=True, tag="rendezvous.renewed"):
     node: str
     at: float  # Before the backend was asked.
 
 
-class Checked(Record, frozen=True):
+class Checked(Record, frozen=True, tag="rendezvous.checked"):
     absent: tuple[str, ...]
     at: float
 
 
-class Retired(Record, frozen=True):
+class Retired(Record, frozen=True, tag="rendezvous.retired"):
     pass
 
 
-class Ignored(Record, frozen=True):
+class Ignored(Record, frozen=True, tag="rendezvous.ignored"):
     """A record was not the job's."""
 
 
-class Unreachable(Record, frozen=True):
+class Unreachable(Record, frozen=True, tag="rendezvous.unreachable"):
     """The client keeps trying."""
 
     reason: str
 
 
-class Severed(Record, frozen=True):
+class Severed(Record, frozen=True, tag="rendezvous.severed"):
     """The client has given up. With `refusal`, another would fare no better."""
 
     reason: str
@@ -98,5 +112,14 @@ class Severed(Record, frozen=True):
 
 
 FromClient = (
-    Connected | Entry | Heard | Renewed | Checked | Retired | Ignored | Unreachable | Severed
+    Connected
+    | Summary
+    | Entry
+    | Heard
+    | Renewed
+    | Checked
+    | Retired
+    | Ignored
+    | Unreachable
+    | Severed
 )

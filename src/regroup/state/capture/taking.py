@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from regroup.core.errors import StateError
 from regroup.core.snapshot.manifest import FORMAT, MAX_SMALL_PART, Manifest, Piece, Sharing
 from regroup.core.text import error_line
+from regroup.core.wire.snapshots import SnapshotName
 from regroup.process import memory
 from regroup.state.capture import gpus, tree
 from regroup.state.capture.checksums import Checksums
@@ -151,6 +152,7 @@ class Capture:
         epoch: int,
         buffer_for: Callable[[int, int], Buffer],
         thorough: bool = False,
+        name: SnapshotName | None = None,
     ) -> Taken:
         """`buffer_for(needed, wanted)` gives memory of at least the first size.
 
@@ -161,7 +163,7 @@ class Capture:
         encoded, tensors = self.survey()
         layout = self._layout
         manifest = msgspec.msgpack.encode(
-            replace(self._manifest, step=step, parts=encoded, epoch=epoch)
+            replace(self._manifest, step=step, parts=encoded, epoch=epoch, name=name)
         )
         needed = layout.size + len(manifest)
         buffer = buffer_for(needed, needed + len(manifest) + _ROOM)

@@ -4,6 +4,7 @@ docs/state.md describes the format. Reading uses only our index, since torch's i
 """
 
 import contextlib
+import errno
 import io
 import os
 import re
@@ -26,6 +27,7 @@ from regroup.state.capture.taking import Buffer, tensor_in
 from regroup.torch_compat import private
 
 INDEX = "regroup.json"
+_SYNC_BYTES = 256 << 20  # One long sync at the end could not be told from a dead file server.
 _STEP = re.compile(r"step-([0-9]{1,18})")
 _DRAFT = re.compile(r"\.(draft|old)-step-[0-9]+(-\w+)?")
 _OURS = re.compile(
@@ -57,7 +59,9 @@ def draft_of(directory: Path, step: int, token: str) -> Path:
     return directory / f".draft-step-{step}-{token}"
 
 
-def write_share(draft: Path, rank: int, buffer: Buffer) -> None:
+def write_share(
+    draft: Path, rank: int, buffer: Buffer, on_progress: Callable[[], None] = lambda: None
+) -> None:
     """One rank's share. Its manifest appears last, as the sign that it is complete."""
     manifest = memory.get_manifest(buffer)
     dtypes = {info.key: leaves.dtype_named(info.dtype) for info in manifest.tensors}
@@ -69,6 +73,9 @@ def write_share(draft: Path, rank: int, buffer: Buffer) -> None:
             pieces.append(replace(piece, start=file.tell(), length=len(blob)))
             crc = zlib.crc32(blob, crc)
             file.write(blob)
+            if file.tell() // _SYNC_BYTES > pieces[-1].start // _SYNC_BYTES:
+                os.fdatasync(file.fileno())
+            on_progress()
     share = _Share(replace(manifest, pieces=tuple(pieces), copies=()), crc)
     with _synced(draft / f"rank-{rank}.json.tmp") as file:
         file.write(msgspec.json.encode(share))
@@ -85,6 +92,8 @@ def commit_if_complete(draft: Path, ranks: int, keep: int) -> bool:
     except (FileExistsError, FileNotFoundError):
         return False
     shares = [msgspec.json.decode((draft / name).read_bytes(), type=_Share) for name in names]
+    if len({share.manifest.name for share in shares}) > 1:
+        raise OSError(errno.EINVAL, "the ranks' files are of different snapshots")
     _write_torchs_index(draft, [share.manifest for share in shares])
     crc32 = {name: _crc32(draft / name) for name in (*names, ".metadata", "values.distcp")}
     crc32 |= {f"__{rank}_0.distcp": share.crc32 for rank, share in enumerate(shares)}

@@ -1,0 +1,187 @@
+"""What a launcher can have its agent do. Orders for its rendezvous client are in `wire`."""
+
+from typing import Literal
+
+from regroup.core.diagnosis.evidence import RankEvidence
+from regroup.core.events import News
+from regroup.core.snapshot.manifest import Sharing
+from regroup.core.snapshot.placement import BufferId
+from regroup.core.spec import Place
+from regroup.core.wire import messages as m
+from regroup.core.wire import protocol as p
+from regroup.core.wire.peers import PeerMessage
+from regroup.core.wire.record import Record
+from regroup.core.wire.rendezvous import ToClient
+from regroup.core.wire.snapshots import Commit, Write
+
+
+class Say(Record, frozen=True, tag="action.say"):
+    text: str
+    once: bool = False
+
+
+class Show(Record, frozen=True, tag="action.show"):
+    """Put it into words for the console, if it has any."""
+
+    decision: p.Decision
+
+
+class AnswerUser(Record, frozen=True, tag="action.answer-user"):
+    ranks: tuple[RankEvidence, ...]
+
+
+class Exit(Record, frozen=True, tag="action.exit"):
+    status: int
+
+
+# Processes.
+
+
+class Template(Record, frozen=True, tag="action.template"):
+    do: Literal["ping", "kill", "start"]
+
+
+class Store(Record, frozen=True, tag="action.store"):
+    do: Literal["prepare", "close"]  # The next attempt's, and this one's.
+
+
+class OpenAttempt(Record, frozen=True, tag="action.open-attempt"):
+    """Give the attempt its log folders and, on the first node, its store."""
+
+    place: Place
+
+
+class Fork(Record, frozen=True, tag="action.fork"):
+    worker: int
+
+
+class StartWorker(Record, frozen=True, tag="action.start-worker"):
+    worker: int
+    local_rank: int
+    cold: bool
+    in_place: bool = False
+
+
+class TellKeeper(Record, frozen=True, tag="action.tell-keeper"):
+    worker: int
+    message: m.ToKeeper
+
+
+class TellProbes(Record, frozen=True, tag="action.tell-probes"):
+    worker: int
+    message: m.ToProbe
+
+
+class KillKeeper(Record, frozen=True, tag="action.kill-keeper"):
+    """Kill it and its tree from outside, and tell of that as it would have."""
+
+    worker: int
+
+
+class Examine(Record, frozen=True, tag="action.examine"):
+    worker: int
+    wake: bool
+
+
+class ReadExaminations(Record, frozen=True, tag="action.read-examinations"):
+    """Post what they found, as one Examinations."""
+
+
+# Snapshots.
+
+
+class Identify(Record, frozen=True, tag="action.identify"):
+    """Sign and verify peer messages as this member of this job."""
+
+    node: str
+    nonce: str
+
+
+class ResetPeers(Record, frozen=True, tag="action.reset-peers"):
+    """Close the connections of earlier attempts."""
+
+    attempt: int
+
+
+class CheckPeers(Record, frozen=True, tag="action.check-peers"):
+    """Close the connections that have gone unanswered for too long."""
+
+
+class SendToPeer(Record, frozen=True, tag="action.send-to-peer"):
+    node: str
+    address: tuple[str, int]
+    message: PeerMessage
+    attach: BufferId | None = None
+    offset: int | None = None  # Of the chunk to attach. None: the buffer's small part.
+
+
+class FillBuffer(Record, frozen=True, tag="action.fill-buffer"):
+    buffer: BufferId
+    offset: int
+    data: bytes
+    size: int
+
+
+class FreeBuffers(Record, frozen=True, tag="action.free-buffers"):
+    buffers: tuple[BufferId, ...]
+
+
+class GiveBuffers(Record, frozen=True, tag="action.give-buffers"):
+    """Answer a rank's Open with where its buffers are, and the shares to restore from."""
+
+    worker: int
+    granted: m.Granted
+    attempt: int
+    sharing: Sharing
+    shares: tuple[tuple[int, BufferId, bool], ...]  # Whose, where, and whether it is full.
+    world_size: int  # Of the attempt that took those.
+
+
+class LockDirectory(Record, frozen=True, tag="action.lock-directory"):
+    directory: bytes
+
+
+class TellWriter(Record, frozen=True, tag="action.tell-writer"):
+    """With `commit`, commit the checkpoint. Else write this node's shares of it."""
+
+    write: Write
+    place: Place
+    ranks: int  # Of this node.
+    commit: Commit | None = None
+
+
+class KillWriter(Record, frozen=True, tag="action.kill-writer"):
+    state: str
+
+
+ForSnapshots = (
+    Identify
+    | ResetPeers
+    | CheckPeers
+    | SendToPeer
+    | FillBuffer
+    | FreeBuffers
+    | GiveBuffers
+    | LockDirectory
+    | TellWriter
+    | KillWriter
+)
+Action = (
+    Say
+    | Show
+    | AnswerUser
+    | Exit
+    | Template
+    | Store
+    | OpenAttempt
+    | Fork
+    | StartWorker
+    | TellKeeper
+    | TellProbes
+    | KillKeeper
+    | Examine
+    | ReadExaminations
+    | ForSnapshots
+    | ToClient
+)
+Output = Action | News | PeerMessage  # Of one of the launcher's parts.

@@ -1,0 +1,149 @@
+"""What can happen to a launcher. Messages of its rendezvous client and its peers are in `wire`."""
+
+from collections.abc import Mapping
+
+from regroup.core.diagnosis.wait_snapshot import Examined
+from regroup.core.report import Injection
+from regroup.core.spec import Place
+from regroup.core.wire import messages as m
+from regroup.core.wire import protocol as p
+from regroup.core.wire.peers import PeerMessage
+from regroup.core.wire.record import Record
+from regroup.core.wire.rendezvous import FromClient
+from regroup.core.wire.snapshots import WriterLost
+
+
+class Tick(Record, frozen=True, tag="event.tick"):
+    """The launcher's deadline has come."""
+
+
+class Signalled(Record, frozen=True, tag="event.signalled"):
+    signum: int
+
+
+class Detached(Record, frozen=True, tag="event.detached"):
+    """A probe's socket closed. That says nothing of the rank's life."""
+
+    pid: int
+
+
+class FromWorker(Record, frozen=True, tag="event.from-worker"):
+    worker: int
+    message: m.FromKeeper | m.FromProbe | Detached
+
+
+class FromWriter(Record, frozen=True, tag="event.from-writer"):
+    state: str
+    message: m.FromWriter | WriterLost
+
+
+class Examinations(Record, frozen=True, tag="event.examinations"):
+    by_worker: Mapping[int, Examined]
+
+
+class Queried(Record, frozen=True, tag="event.queried"):
+    """`regroup status` asks about the ranks."""
+
+
+class StoreBound(Record, frozen=True, tag="event.store-bound"):
+    """The next store that this node would hold has this port."""
+
+    port: int
+
+
+class DirectoryLocked(Record, frozen=True, tag="event.directory-locked"):
+    directory: bytes
+    refusal: str = ""  # Why it is not.
+
+
+class StoreDied(Record, frozen=True, tag="event.store-died"):
+    attempt: int
+
+
+class TemplateDied(Record, frozen=True, tag="event.template-died"):
+    pass
+
+
+class ClientDied(Record, frozen=True, tag="event.client-died"):
+    pass
+
+
+class PeerLost(Record, frozen=True, tag="event.peer-lost"):
+    """A connection to another launcher of that attempt has broken."""
+
+    attempt: int
+
+
+Event = (
+    Tick
+    | Signalled
+    | FromWorker
+    | FromWriter
+    | Examinations
+    | Queried
+    | StoreBound
+    | DirectoryLocked
+    | StoreDied
+    | TemplateDied
+    | ClientDied
+    | PeerLost
+    | m.FromTemplate
+    | FromClient
+    | PeerMessage
+)
+
+# What the launcher's parts tell each other, besides the job's facts and decisions.
+
+
+class Available(Record, frozen=True):
+    """The node can start ranks."""
+
+
+class Assigned(Record, frozen=True):
+    """An attempt begins. With no place in it, the node is a spare."""
+
+    start: p.StartAttempt
+    place: Place | None
+
+
+class Spare(Record, frozen=True):
+    """The job runs, and this node has no ranks in it."""
+
+
+class Evicted(Record, frozen=True):
+    """The job has gone on without this node."""
+
+
+class RankSaid(Record, frozen=True):
+    rank: int
+    worker: int
+    about: m.AboutState
+
+
+class RankDied(Record, frozen=True):
+    rank: int
+
+
+class RanksDone(Record, frozen=True):
+    """The node's part of this fact. The snapshots have theirs to add."""
+
+    fact: p.Cleared | p.Settled
+
+
+class GrantsCut(Record, frozen=True):
+    """Ranks wait for a Grant that cannot come."""
+
+
+News = (
+    p.Fact
+    | p.Decision
+    | Injection
+    | Available
+    | Assigned
+    | Spare
+    | Evicted
+    | RankSaid
+    | RankDied
+    | RanksDone
+    | GrantsCut
+)

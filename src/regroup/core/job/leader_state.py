@@ -1,0 +1,70 @@
+"""What only the leader knows: the facts that nodes have told it.
+
+Nodes tell a new leader again the facts that still stand. It only begins anew to count repeated
+failures, and to find out whether the nodes are pinned.
+"""
+
+import math
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from regroup.core.diagnosis.evidence import RankEvidence
+from regroup.core.diagnosis.stragglers import Pace
+from regroup.core.job.assigning import Member
+from regroup.core.job.hang_detector import HangDetector
+from regroup.core.job.state import Job, apply
+from regroup.core.spec import JobSpec
+from regroup.core.wire import protocol as p
+from regroup.core.wire.record import Record
+
+
+class Facts(Record, frozen=True):
+    """Of one attempt, by node."""
+
+    training: Mapping[str, p.Training] = {}
+    returned: frozenset[str] = frozenset()
+    collected: Mapping[str, p.Collected] = {}  # For its verdict.
+    cleared: Mapping[str, p.Cleared] = {}
+    settled: Mapping[str, p.Settled] = {}
+    paces: Mapping[int, Pace] = {}  # By rank.
+
+
+class Leader(Record, frozen=True, tag="role.leader"):
+    spec: JobSpec
+    job: Job  # With the decisions that are still on their way to the log.
+    hangs: HangDetector
+    facts: Facts = Facts()
+    store_ports: Mapping[str, int] = {}
+    applicants: Mapping[str, tuple[Member, float]] = {}  # Not admitted yet, and since when.
+    streak: int = 0  # How often running the last incident has come with no progress in between.
+    pinned: bool = False  # A change of nodes would cost the state, so none is made by choice.
+    noticed_s: float = 0.0  # How long the wait for nodes had lasted at the last notice.
+    wake_at: float = math.inf  # When a rule next wants to be asked.
+
+    def knowing(self, **facts: object) -> "Leader":
+        return replace(self, facts=replace(self.facts, **facts))
+
+    def until(self, moment: float) -> "Leader":
+        return replace(self, wake_at=min(self.wake_at, moment))
+
+
+Step = tuple[Leader, list[p.Decision]]
+
+
+def new_leader(spec: JobSpec, job: Job) -> Leader:
+    return Leader(spec, job, HangDetector(spec.hang_timeout_s))
+
+
+def decided(leader: Leader, now: float, *decisions: p.Decision) -> Step:
+    for decision in decisions:
+        leader = replace(leader, job=apply(leader.spec, leader.job, decision, now))
+        if isinstance(decision, p.StartAttempt):
+            hangs = HangDetector(leader.spec.hang_timeout_s, familiar=leader.hangs.familiar)
+            leader = replace(leader, facts=Facts(), hangs=hangs, noticed_s=0.0)
+    return leader, list(decisions)
+
+
+def ranks_of(answers: Mapping[str, p.Collected | p.Cleared]) -> list[RankEvidence]:
+    ranks = (rank for answer in answers.values() for rank in answer.ranks)
+    return sorted(ranks, key=lambda rank: rank.rank)

@@ -1,0 +1,98 @@
+"""Everything that one launcher decides, with no I/O and no clock.
+
+It has three parts, each a pure function `decide(state, event, now) -> (state, outputs)`:
+
+    membership   joins the job, keeps its lease, follows the job's log, and may lead
+    node         starts and ends this machine's ranks
+    snapshots    knows which snapshot is whole, and what may be overwritten
+
+An output is either an action for the agent or news for the other parts: facts go from the node to
+the membership, and decisions come back. A part hears whatever is in its `Input`, in the one order
+in which it came about.
+"""
+
+from collections import deque
+from typing import get_args
+
+from regroup.core import events as e
+from regroup.core.actions import Action, Exit, Say
+from regroup.core.job.assigning import Member
+from regroup.core.member import membership
+from regroup.core.member.state import Joining, Membership
+from regroup.core.node import injection, ranks
+from regroup.core.node.state import Node
+from regroup.core.report import Report
+from regroup.core.snapshot import node_snapshots
+from regroup.core.snapshot.state import Snapshots
+from regroup.core.spec import JobSpec
+from regroup.core.wire.record import Record
+
+_ACTIONS = frozenset(get_args(Action))
+
+
+class Parts(Record, frozen=True):
+    membership: Membership
+    node: Node
+    snapshots: Snapshots
+
+
+def new_parts(spec: JobSpec, member: Member, now: float) -> Parts:
+    return Parts(
+        Membership(spec, member, Joining(now), Report(run_id=spec.run_id)),
+        ranks.new_node(spec, member.host, now),
+        Snapshots(spec.grace_s),
+    )
+
+
+class Launcher:
+    def __init__(self, parts: Parts) -> None:
+        self.membership = parts.membership
+        self.node = parts.node
+        self.snapshots = parts.snapshots
+        self._membership_at = membership.deadline(self.membership)
+        self._node_at = ranks.deadline(self.node)
+        self._snapshots_at = node_snapshots.deadline(self.snapshots)
+
+    @property
+    def parts(self) -> Parts:
+        return Parts(self.membership, self.node, self.snapshots)
+
+    @property
+    def report(self) -> Report | None:
+        """None until it is sure that the job which it has found is its own."""
+        return None if isinstance(self.membership.phase, Joining) else self.membership.report
+
+    @property
+    def deadline(self) -> float:
+        """When it next needs a Tick."""
+        return min(self._membership_at, self._node_at, self._snapshots_at)
+
+    def handle(self, event: e.Event, now: float) -> list[Action]:
+        actions: list[Action] = []
+        due: deque[object] = deque([event])
+        while due:
+            item = due.popleft()
+            if isinstance(item, Exit):
+                return [*actions, *map(Say, injection.unfired(self.node)), item]
+            if type(item) in _ACTIONS:
+                actions.append(item)  # type: ignore[arg-type]
+            else:
+                due += self._pass_on(item, now)
+        return actions
+
+    def _pass_on(self, item: object, now: float) -> list[object]:
+        outputs: list[object] = []
+        tick = isinstance(item, e.Tick)
+        if isinstance(item, node_snapshots.Input) and (not tick or now >= self._snapshots_at):
+            self.snapshots, more = node_snapshots.decide(self.snapshots, item, now)
+            self._snapshots_at = node_snapshots.deadline(self.snapshots)
+            outputs += more
+        if isinstance(item, ranks.Input) and (not tick or now >= self._node_at):
+            self.node, more = ranks.decide(self.node, item, now)
+            self._node_at = ranks.deadline(self.node)
+            outputs += more
+        if isinstance(item, membership.Input) and (not tick or now >= self._membership_at):
+            self.membership, more = membership.decide(self.membership, item, now)
+            self._membership_at = membership.deadline(self.membership)
+            outputs += more
+        return outputs

@@ -1,0 +1,116 @@
+"""What a launcher knows of the job's snapshots. `node_snapshots` has the rules."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from regroup.core import actions as a
+from regroup.core.job.assigning import Assignment, Assignments
+from regroup.core.snapshot.coordinator import Coordinator
+from regroup.core.snapshot.placement import BufferId, Kept, Source
+from regroup.core.spec import Place
+from regroup.core.wire import protocol as p
+from regroup.core.wire.peers import Body, Gone, PeerMessage, Tell
+from regroup.core.wire.record import Record
+from regroup.core.wire.snapshots import Open, Whole, Write
+
+
+class Held(Record, frozen=True):
+    """What this node has of one State, in this attempt."""
+
+    kept: Kept | None = None  # What the attempt began with,
+    sources: tuple[Source, ...] = ()  # where its ranks restore that from,
+    missing: frozenset[int] = frozenset()  # and the shares that other nodes have yet to send.
+    newest: Whole | None = None
+    reported: Whole | None = None  # The newest when the ranks were done. The job counts on it.
+    looping: frozenset[int] = frozenset()
+    opening: frozenset[int] = frozenset()  # Ranks whose Open has had no answer,
+    delayed: tuple[Tell, ...] = ()  # and the answers that wait for the missing shares.
+
+
+class Locking(Record, frozen=True):
+    """A rank's Open, while the lock on its directory is being taken."""
+
+    state: str
+    rank: int
+    message: Open
+    since: float
+    noticed: bool = False
+
+
+class Writer(Record, frozen=True):
+    """A writer process that is at work."""
+
+    write: Write
+    orders: int  # That it has yet to finish.
+    heard_at: float
+    noticed: bool = False
+
+
+class Snapshots(Record, frozen=True):
+    grace_s: float
+    # Of this attempt.
+    place: Place = Place(-1)
+    nodes: Assignments = ()  # None, unless this node is one of them.
+    states: Mapping[str, Held] = {}
+    workers: Mapping[int, int] = {}  # By rank.
+    locking: tuple[Locking, ...] = ()
+    gone: tuple[Gone, ...] = ()  # For the coordinator of a State that is yet to come.
+    cleared: bool = False
+    torn: bool = False  # Some message will never arrive.
+    settled: p.Settled | None = None  # To tell once the checkpoints are written.
+    # Of the whole run.
+    early: tuple[PeerMessage, ...] = ()  # From nodes that have begun the next attempt already.
+    coordinators: Mapping[str, Coordinator] = {}
+    directories: Mapping[str, bytes] = {}
+    writers: Mapping[str, Writer] = {}
+    stopping: bool = False
+    latest: tuple[int, float] | None = None  # The newest whole step, and when it became so.
+
+    @property
+    def own(self) -> Assignment:
+        return self.nodes[self.place.node_rank]
+
+    @property
+    def is_writing(self) -> bool:
+        return any(coordinator.disk.writing for coordinator in self.coordinators.values())
+
+    def of(self, state: str) -> Held:
+        return self.states.get(state) or Held()
+
+    def holding(self, state: str, **changes: object) -> "Snapshots":
+        return replace(self, states={**self.states, state: replace(self.of(state), **changes)})
+
+    def send(
+        self,
+        to: Assignment,
+        state: str,
+        body: Body,
+        attach: BufferId | None = None,
+        offset: int | None = None,
+    ) -> a.Output:
+        """A message to this node itself is heard like any other."""
+        message = PeerMessage(self.own.name, self.place.attempt, state, body)
+        if to is self.own:
+            return message
+        address = to.member.address, to.member.peer_port
+        return a.SendToPeer(to.name, address, message, attach, offset)
+
+
+Step = tuple[Snapshots, list[a.Output]]
+
+
+def learn(snapshots: Snapshots, whole: Whole | None, now: float) -> Step:
+    """That snapshot is whole. If it is news, what was fetched of an older one can go."""
+    if whole is None:
+        return snapshots, []
+    state, held = whole.name.state, snapshots.of(whole.name.state)
+    if held.newest and whole.age <= held.newest.age:
+        return snapshots, []
+    snapshots = replace(snapshots, latest=(whole.name.step, now))
+    return snapshots.holding(state, newest=whole, sources=()), free_fetched(state, held)
+
+
+def free_fetched(state: str, held: Held) -> list[a.Output]:
+    buffers = tuple(BufferId(state, "fetched", source.rank) for source in held.sources)
+    return [a.FreeBuffers(buffers)] if buffers else []

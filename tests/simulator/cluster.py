@@ -1,0 +1,203 @@
+import signal
+
+from regroup.core import events as e
+from regroup.core.spec import ClusterSpec, JobSpec
+from regroup.core.wire import rendezvous as r
+from simulator.backend import Backend
+from simulator.clock import Clock, Process
+from simulator.invariants import Invariants
+from simulator.machine import Machine
+
+ROUTINE = (e.Tick, r.Checked, r.Renewed)
+
+
+class Cluster:
+    """A job, its machines and their scheduler. A method with `for_s` is a fault that passes."""
+
+    steps, step_s, save_every, write_s, latency_s = 6, 0.5, 2, 0.2, 0.01
+    directory = b"ckpt"
+    restartable = sharded = gloo = tracing = replaces = False
+
+    def __init__(self, low=1, high=1, nodes=None, *, seed=0, timeout_s=4.0, **settings):
+        """With no number of `nodes`, it is a job for one machine, which needs no back end."""
+        times = {"node_timeout_s": timeout_s, "join_timeout_s": 60.0, "last_call_s": 0.5}
+        cluster = ClusterSpec("etcd", (("etcd", 1),), "id", low, high, **times)
+        self.spec = JobSpec(
+            "id",
+            ("train.py",),
+            nproc=settings.pop("nproc", 1),
+            max_restarts=settings.pop("budget", 99),
+            grace_s=3.0,
+            unkillable_s=1.0,
+            cluster=ClusterSpec() if nodes is None else cluster,
+        )
+        vars(self).update(settings)
+        self.clock = Clock(seed)
+        self.backend, self.disk = Backend(self), Process(self.clock)
+        self.invariants = Invariants(self)
+        self.machines, self.by_host, self.runs, self.history = [], {}, [], []
+        self.contents, self.drafts, self.checkpoints = {}, {}, []
+        self.alive = 0
+        # What faults have done, which excuses some ends.
+        self.troubled, self.stopped = set(), False
+        self.templates_killed = self.writes_failed = False
+        for _ in range(nodes or 1):
+            self.add()
+
+    def add(self):
+        machine = Machine(self, len(self.machines))
+        self.machines.append(machine)
+        self.by_host[machine.host] = machine
+        self.alive += 1
+        return machine
+
+    def ended(self, machine):
+        self.alive -= 1
+        for other in self.machines:
+            if connection := other.connections.get(machine):
+                connection.drop()
+        if self.replaces and self.alive and not self.invariants.over:
+            self.clock.at(self.clock.now + 3 * self.clock.chance.random(), None, self._replace)
+
+    def _replace(self):
+        # It would take a job whose leases have all run out for dead, and found another.
+        leased = any(
+            self.backend.leases[machine.name] > self.clock.now for machine in self.machines
+        )
+        if self.alive and not self.invariants.over:
+            self.add() if leased else self.clock.at(self.clock.now + 1, None, self._replace)
+
+    def wait(self, seconds):
+        self.clock.run(self.clock.now + seconds)
+
+    def wait_for(self, condition, seconds=100):
+        self.clock.run(self.clock.now + seconds, condition)
+        assert condition(), self.describe()
+
+    def run_out(self, seconds=3000):
+        self.clock.run(self.clock.now + seconds, lambda: not self.alive)
+        self.invariants.at_the_end()
+
+    def note(self, text):
+        self.history.append((self.clock.now, "fault", text, [], None, None))
+
+    def describe(self):
+        lines = []
+        for at, host, event, actions, _, _ in self.history:
+            told = [action for action in actions if type(action) not in (r.Check, r.Renew)]
+            if not isinstance(event, ROUTINE) or any(
+                type(a).__name__ != "CheckPeers" for a in told
+            ):
+                lines += [f"{at:8.3f} {host} {event}", *(f"{'':12} -> {one}" for one in told)]
+        return "\n".join(lines)
+
+    def said(self, text):
+        says = (action for _, _, _, actions, _, _ in self.history for action in actions)
+        return [action.text for action in says if text in getattr(action, "text", "")]
+
+    def _freeze(self, processes, for_s):
+        for process in processes:
+            process.freeze()
+        for process in processes:
+            self.clock.at(self.clock.now + for_s, None, process.thaw)
+
+    def _worker(self, machine):
+        workers = [worker for worker in machine.workers.values() if worker.forked]
+        running = [worker for worker in workers if worker.running]
+        return self.clock.chance.choice(running * 4 + workers) if workers else None
+
+    # Faults.
+
+    def raise_in_rank(self, machine):
+        if (worker := self._worker(machine)) and worker.running:
+            worker.script.after(0, worker.raises, f"ValueError: {self.clock.now}")
+
+    def kill_rank(self, machine):
+        if worker := self._worker(machine):
+            worker.die(-signal.SIGKILL)
+
+    def kill_keeper(self, machine):
+        if worker := self._worker(machine):
+            machine.lose_keeper(worker, "killed")
+
+    def kill_template(self, machine):
+        self.templates_killed = self.writes_failed = True
+        self.troubled.add(machine.host)
+        machine.kill_template()
+
+    def kill_writer(self, machine):
+        self.writes_failed = True
+        machine.kill_writer()
+
+    def kill_client(self, machine):
+        self.troubled.add(machine.host)
+        machine.kill_client()
+
+    def crash(self, machine):
+        self.troubled.add(machine.host)
+        self.writes_failed = True
+        machine.end("crashed")
+
+    def stop(self, machine, signum=signal.SIGTERM):
+        self.stopped = self.writes_failed = True
+        self.troubled.add(machine.host)
+        machine.after(0, machine.handle, e.Signalled(signum))
+
+    def warn(self, machine):
+        machine.after(0, machine.handle, e.Signalled(signal.SIGUSR1))
+
+    def drop_connections(self, machine):
+        self.writes_failed = True
+        for connection in machine.connections.values():
+            connection.drop()
+
+    def pause_machine(self, machine, for_s):
+        self.troubled.add(machine.host)
+        self.writes_failed = True
+        machine.pauses.append((self.clock.now, self.clock.now + for_s))
+        self._freeze([*machine.processes, machine], for_s)
+
+    def freeze_launcher(self, machine, for_s):
+        self.troubled.add(machine.host)
+        self.writes_failed = True
+        self._freeze([machine], for_s)
+
+    def freeze_keeper(self, machine, for_s):
+        if worker := self._worker(machine):
+            self._freeze([worker.keeper], for_s)
+
+    def freeze_template(self, machine, for_s):
+        self.writes_failed = True
+        self._freeze([machine.template], for_s)
+
+    def freeze_writer(self, machine, for_s):
+        self.writes_failed = True
+        self._freeze([machine.writer] if machine.writer else [], for_s)
+
+    def freeze_disk(self, machine, for_s):
+        self.writes_failed = True
+        self._freeze([self.disk], for_s)
+
+    def cut_from_backend(self, machine, for_s):
+        self.troubled.add(machine.host)
+        self.writes_failed = True
+        self._count(machine, "cut", for_s, lambda: machine.client and machine.client.thaw())
+        if machine.cut == 1 and machine.client:
+            machine.client.freeze()
+
+    def partition(self, machine, for_s):
+        self.cut_from_backend(machine, for_s)
+        self._count(machine, "partitioned", for_s, lambda: None)
+
+    def backend_outage(self, machine, for_s):
+        for one in self.machines:
+            self.cut_from_backend(one, for_s)
+
+    def _count(self, machine, counter, for_s, then):
+        def over():
+            vars(machine)[counter] -= 1
+            if not vars(machine)[counter]:
+                then()
+
+        vars(machine)[counter] += 1
+        self.clock.at(self.clock.now + for_s, None, over)

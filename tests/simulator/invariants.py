@@ -1,0 +1,162 @@
+"""Each is checked from what the models have seen happen, not from what a launcher believes."""
+
+from collections import defaultdict
+
+from regroup.core.wire import protocol as p
+from simulator.worker import Run, Share
+
+
+def age(name):
+    return name.attempt, name.step
+
+
+class Invariants:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.term = self.restarts = 0
+        self.over = False
+        self.voters = defaultdict(set)
+        self.newest = {}  # By attempt: what it began with, or the last that all its ranks voted for.
+        self.told = defaultdict(
+            list
+        )  # By attempt and node: what its ranks have been told is whole.
+        self.in_time = set()  # Snapshots that were whole before the next attempt began.
+
+    def published(self, decisions):
+        for decision in decisions:
+            assert not self.over, "the log goes on after its end"
+            match decision:
+                case p.Lead():
+                    self.term += 1
+                    assert decision.term == self.term, "a term has two leaders"
+                case p.StartAttempt():
+                    self.started(decision)
+                case p.EndAttempt(verdict=p.Verdict(then="restart")):
+                    self.restarts += 1
+                    assert self.restarts <= self.cluster.spec.max_restarts, (
+                        "the budget is overspent"
+                    )
+                case p.Dropped(signum=None, member=member):
+                    broken = self.cluster.by_host[member.host].launcher.node.template.tries < 0
+                    leased = self.cluster.backend.leases[member.name] > self.cluster.clock.now
+                    lapsed = member.host in self.cluster.troubled
+                    assert broken or lapsed or not leased, "a healthy node is dropped"
+                case p.Finish():
+                    self.over = True
+
+    def started(self, start):
+        runs = self.cluster.runs
+        assert start.attempt == len(runs), "an attempt's number is not the next"
+        nodes = start.assignments or runs[-1].nodes
+        kept = next((kept.whole.name for kept in start.kept.values()), None)
+        self.newest[start.attempt] = kept
+        if runs:
+            self.resumes_from_the_newest(kept, runs[-1], nodes)
+        runs.append(Run(self.cluster, start, nodes))
+
+    def resumes_from_the_newest(self, kept, last, nodes):
+        before = [one.whole.name for one in last.start.kept.values()]
+        told = [name for node in nodes for name in self.told[last.start.attempt, node.name]]
+        newest = max(before + told, key=age, default=None)
+        if kept:
+            ours = kept in before or (kept.attempt == last.start.attempt and kept in self.in_time)
+            assert ours, "it resumes from an earlier attempt's work, or from what was never whole"
+            assert not newest or age(kept) >= age(newest), "it does not resume from the newest"
+        elif newest:
+            takers = self.cluster.runs[newest.attempt].nodes
+            survives = self.survives(takers, nodes) and self.survives(last.nodes, nodes)
+            assert not survives, "a snapshot that is still whole is given up"
+
+    def survives(self, old, new):
+        lost = {node.name for node in old} - {node.name for node in new}
+        return old == new or (not self.cluster.sharded and len(lost) < min(len(old), 2))
+
+    def starting(self, machine, worker, place, action):
+        others = [w for w in machine.workers.values() if w.running and not w.parked]
+        assert all(w.place is place for w in others), "two attempts overlap on a node"
+        if action.in_place:
+            was, now = worker.place, place
+            assert worker.parked, "a rank is resumed that has not parked"
+            assert (was.first, was.world_size) == (now.first, now.world_size), (
+                "a parked rank is resumed as another"
+            )
+
+    def followed(self, machine):
+        job = machine.launcher.membership.job
+        for worker in machine.workers.values():
+            if worker.running and not (worker.doomed or worker.parked):
+                old = worker.place.attempt < job.attempt.number
+                assert not old, "a node keeps ranks that the job has gone on without"
+
+    def trained(self, script):
+        cluster, machine = self.cluster, script.machine
+        if cluster.spec.cluster.alone:
+            return
+        [node] = [node for node in script.run.nodes if node.member.host == machine.host]
+        paused_s = sum(end - begin for begin, end in machine.pauses if end > machine.renewed_at)
+        lease_end = cluster.backend.leases[node.name] + paused_s
+        assert cluster.clock.now < lease_end, "a rank trains past its node's lease"
+
+    def voted(self, script, name):
+        self.voters[name].add(script.rank)
+        if len(self.voters[name]) == script.run.size:
+            self.newest[name.attempt] = name
+            if script.run is self.cluster.runs[-1]:
+                self.in_time.add(name)
+
+    def granted(self, script, grant):
+        if whole := grant.whole:
+            everyone = self.cluster.runs[whole.name.attempt].size
+            assert len(self.voters[whole.name]) == everyone, (
+                "a snapshot is whole with too few votes"
+            )
+            [node] = [node for node in script.run.nodes if script.rank in node.ranks]
+            self.told[script.attempt, node.name].append(whole.name)
+
+    def restored(self, script, whole, read):
+        named = next((kept.whole.name for kept in script.run.start.kept.values()), None)
+        assert (whole and whole.name) == named, "ranks resume from different snapshots"
+        if whole is None:
+            return
+        taken = self.cluster.runs[whole.name.attempt]
+        for rank, share, full in read:
+            right = isinstance(share, Share) and share[:2] == (whole.name, rank)
+            assert right and share.full >= full, f"it restores rank {rank}'s share from {share}"
+        ranks = [rank for rank, _, _ in read]
+        assert (script.rank if taken.size == script.run.size else 0) in ranks, (
+            "its own part is lost"
+        )
+        full = [rank for rank, _, full in read if full]
+        assert full in [list(node.ranks) for node in taken.nodes], "the replicated state has holes"
+        if self.cluster.sharded:
+            assert taken.nodes == script.run.nodes, "it restores shards that were lost"
+
+    def overwriting(self, content, attempt):
+        held = isinstance(content, Share) and content.name == self.newest[attempt]
+        assert not held, "a part of the newest whole snapshot is overwritten"
+
+    def committing(self, commit, files):
+        name = commit.write.whole.name
+        everyone = {rank: Share(name, rank) for rank in range(self.cluster.runs[name.attempt].size)}
+        assert files == everyone, f"a checkpoint is committed with {files}"
+
+    def at_the_end(self):
+        cluster, backend = self.cluster, self.cluster.backend
+        left = [machine.host for machine in cluster.machines if machine.alive]
+        assert not left, f"the faults have stopped, and {left} neither go on nor end"
+        finish = next(iter(backend.decisions(p.Finish)), None)
+        told = [m.launcher.report for m in cluster.machines if m.launcher.membership.job.result]
+        reports = {m for m in told if finish and m and m.status == finish.status == 0}
+        assert len({(one.incidents, one.attempts) for one in reports}) <= 1, "the reports differ"
+        if finish is None:
+            assert cluster.troubled, "the job ends with no word"
+        elif finish.outcome == "stopped":
+            assert cluster.stopped, "the job stops unasked"
+        elif finish.outcome == "failed":
+            verdicts = [over.verdict for over in backend.decisions(p.AttemptOver) if over.verdict]
+            spent = verdicts and verdicts[-1].then == "budget-spent"
+            assert spent or cluster.stopped or cluster.templates_killed, "the job fails for nothing"
+            assert not spent or self.restarts == cluster.spec.max_restarts, "the budget is not used"
+        elif cluster.directory and not cluster.writes_failed:
+            steps = [name.step for name in cluster.checkpoints]
+            assert cluster.steps in steps, "the job succeeds without its last checkpoint"

@@ -1,0 +1,314 @@
+import math
+import signal
+
+from msgspec.structs import replace
+
+from regroup.core import actions as a
+from regroup.core import config
+from regroup.core import events as e
+from regroup.core.diagnosis.evidence import Death
+from regroup.core.job.assigning import Member
+from regroup.core.launcher import Launcher, new_parts
+from regroup.core.snapshot.placement import BufferId
+from regroup.core.wire import messages as m
+from regroup.core.wire import rendezvous as r
+from regroup.core.wire import snapshots as w
+from regroup.core.wire.peers import CHUNK_BYTES
+from simulator.backend import Client
+from simulator.clock import Process
+from simulator.worker import STATE, Worker
+
+
+class Machine(Process):
+    """As a process it is the agent, which does for a real Launcher what `regroup.agent` does."""
+
+    def __init__(self, cluster, number):
+        super().__init__(cluster.clock)
+        self.cluster, self.host, spec = cluster, f"host{number}", cluster.spec
+        member = Member(f"n{number}", self.host, number, spec.nproc, self.host, terms=spec.terms)
+        self.launcher = Launcher(new_parts(spec, member, self.clock.now))
+        self.processes, self.workers, self.buffers = [], {}, {}
+        self.client = self.writer = self.status = None
+        self.connections, self.attempt = {}, -1
+        self.cut = self.partitioned = self.entries = 0
+        self.behind_s = self.frozen_at = self.renewed_at = 0.0
+        self.pauses = []  # From when to when nothing on it could kill a rank.
+        self.wake_at = math.inf
+        self.start_template()
+        self.after(0, self.handle, e.StoreBound(1))
+
+    @property
+    def name(self):
+        return self.launcher.membership.name
+
+    def spawn(self):
+        self.processes.append(Process(self.clock))
+        return self.processes[-1]
+
+    def end(self, status):
+        self.status, self.alive = status, False
+        for worker in self.workers.values():
+            worker.die(-signal.SIGKILL)
+        for process in self.processes:
+            process.alive = False
+        self.cluster.ended(self)
+
+    def freeze(self):
+        self.frozen_at = self.frozen_at if self.frozen else self.clock.now
+        super().freeze()
+
+    def thaw(self):
+        slept_s = self.clock.now - self.frozen_at
+        if self.frozen == 1 and slept_s > config.AGENT_WAKE_S:
+            self.behind_s += slept_s
+        super().thaw()
+
+    def handle(self, event):
+        launcher, now = self.launcher, self.clock.now - self.behind_s
+        before = launcher.parts if self.cluster.tracing else None
+        actions = launcher.handle(event, now)
+        self.cluster.history.append((self.clock.now, self.host, event, actions, before, now))
+        for action in actions:
+            self.carry_out(action)
+        if type(event) is r.Entry:
+            self.cluster.invariants.followed(self)
+        if type(event) is e.Tick and self.alive:
+            assert launcher.deadline > now, "a deadline does not move on"
+        self.set_timer()
+
+    def set_timer(self):
+        wake_at = max(self.launcher.deadline + self.behind_s + 1e-9, self.clock.now)
+        if wake_at < self.wake_at:
+            self.wake_at = wake_at
+            self.clock.at(wake_at, self, self.wake, wake_at)
+
+    def wake(self, wake_at):
+        if wake_at == self.wake_at:
+            self.wake_at = math.inf
+            due = self.launcher.deadline <= self.clock.now - self.behind_s
+            self.handle(e.Tick()) if due else self.set_timer()
+
+    def from_client(self, client, message):
+        if client is self.client:
+            renewed = type(message) is r.Renewed
+            self.handle(replace(message, at=message.at - self.behind_s) if renewed else message)
+
+    def from_worker(self, worker, message):
+        if worker.number in self.workers:
+            worker.told_death |= isinstance(message, m.Died)
+            if isinstance(message, m.Swept):
+                del self.workers[worker.number]
+            self.handle(e.FromWorker(worker.number, message))
+
+    def carry_out(self, action):
+        worker = self.workers.get(getattr(action, "worker", None))
+        match action:
+            case _ if isinstance(action, r.ToClient):
+                self.echo(action) if self.cluster.spec.cluster.alone else self.to_client(action)
+            case a.TellKeeper(message=order) if worker:
+                if isinstance(order, m.Fence):
+                    order = m.Fence(order.until + self.behind_s)
+                worker.doomed |= isinstance(order, m.Kill)
+                worker.keeper.send(self, worker.to_keeper, order)
+            case a.TellProbes() if worker and worker.script:
+                worker.process.send(self, worker.to_probe, action.message)
+            case a.SendToPeer():
+                self.to_peer(action)
+            case a.FillBuffer():
+                self.fill(action.buffer, self.cluster.contents[action.data], self.attempt)
+            case a.FreeBuffers():
+                for buffer in action.buffers:
+                    self.buffers.pop(buffer, None)
+            case a.GiveBuffers() if worker and worker.script:
+                worker.script.shares = action.shares
+                worker.process.send(self, worker.to_probe, action.granted)
+            case a.ResetPeers():
+                self.connections, self.attempt = {}, action.attempt
+            case a.LockDirectory():
+                locked = e.DirectoryLocked(action.directory)
+                self.cluster.disk.send(self, self.send, "disk", self.handle, locked)
+            case a.TellWriter():
+                self.writer = self.writer or Writer(self)
+                self.writer.send(self, self.writer.take, action)
+            case a.KillWriter() if self.writer:
+                self.writer.alive, self.writer = False, None
+            case a.Fork():
+                worker = self.workers[action.worker] = Worker(self, action.worker)
+                self.fork(worker.fork, lambda: self.lose_keeper(worker, "killed"))
+            case a.StartWorker() if worker:
+                place = self.launcher.node.place
+                self.cluster.invariants.starting(self, worker, place, action)
+                worker.place = place
+                start = self, worker.start, place, action.local_rank
+                if action.in_place:
+                    worker.process.send(*start)
+                else:
+                    worker.keeper.send(self, worker.process.send, *start)
+            case a.KillKeeper() if worker:
+                self.lose_keeper(worker, "stuck")
+            case a.ReadExaminations():
+                self.after(0, self.handle, e.Examinations({}))
+            case a.Template(do="ping"):
+                self.template.send(self, self.send, self.template, self.handle, m.Pong())
+            case a.Template(do="kill"):
+                self.kill_template()
+            case a.Template(do="start") if not self.template.alive:
+                self.start_template()
+            case a.Exit():
+                self.end(action.status)
+
+    def lose_keeper(self, worker, why):
+        worker.keeper.alive = False
+        worker.die(-signal.SIGKILL)
+        if not worker.told_death:
+            worker.tell(m.Died(Death(-signal.SIGKILL, self.clock.now, keeper=why)))
+        worker.tell(m.Swept())
+
+    def start_template(self):
+        self.template, self.forks = self.spawn(), []
+        self.template.send(self, self.send, self.template, self.handle, m.Loaded(), delay=0.2)
+
+    def kill_template(self):
+        """Its writer goes with it, and so do the forks that it had yet to make."""
+        if self.template.alive:
+            self.template.alive = False
+            for _, failed in self.forks:
+                failed()
+            self.kill_writer()
+            self.send(self.template, self.handle, e.TemplateDied())
+
+    def fork(self, then, failed):
+        if not self.template.alive:
+            self.start_template()
+        self.forks.append((then, failed))
+        self.template.send(self, lambda: self.forks.pop(0)[0]())
+
+    def kill_writer(self):
+        if writer := self.writer:
+            writer.alive = False
+            writer.tell(w.WriterLost())
+
+    def kill_client(self):
+        if (client := self.client) and client.alive:
+            client.alive = False
+            self.after(0.31, self.from_client, client, e.ClientDied())
+
+    def to_client(self, order):
+        if isinstance(order, r.Join):
+            if self.client:
+                self.client.alive = False
+            self.client = client = Client(self)
+            self.processes.append(client)
+            client.frozen = 1 + bool(self.cut)
+            self.fork(client.thaw, lambda: client is self.client and self.kill_client())
+        self.client.take(order)
+
+    def echo(self, order):
+        match order:
+            case r.Join():
+                self.after(0, self.handle, r.Connected("nonce", True, self.host))
+            case r.Post():
+                self.after(0, self.handle, r.Heard(order.term, order.node, order.fact))
+            case r.Publish():
+                self.cluster.backend.append(order.decisions)
+                self.after(0, self.handle, self.cluster.backend.log[-1])
+
+    def fill(self, buffer, content, attempt):
+        self.cluster.invariants.overwriting(self.buffers.get(buffer), attempt)
+        self.buffers[buffer] = content
+
+    def to_peer(self, send):
+        message, peer = send.message, self.cluster.by_host[send.address[0]]
+        if send.attach:
+            content = self.buffers.get(send.attach)
+            if send.offset is None and isinstance(content, tuple):
+                content = content._replace(full=False)
+            # A share is two chunks long, and not whole until the second has come.
+            data = b"%d" % len(self.cluster.contents)
+            self.cluster.contents[data] = "half fetched" if send.offset == 0 else content
+            message = replace(message, data=data, size=2 * CHUNK_BYTES)
+        connection = self.connections.setdefault(peer, Connection(self, peer))
+        peer.send(connection, connection.deliver, message)
+        if not peer.alive or self.partitioned or peer.partitioned:
+            connection.drop()
+
+
+class Connection:
+    """One way. Once it has lost a message it loses all, and its sender is told in the end."""
+
+    def __init__(self, sender, peer):
+        self.sender, self.peer, self.up = sender, peer, True
+
+    def deliver(self, message):
+        if self.up:
+            self.peer.handle(message)
+
+    def drop(self):
+        if self.up:
+            timeout_s = self.sender.cluster.spec.cluster.node_timeout_s
+            after_s = self.sender.clock.chance.choice([0.01, config.OUT_OF_REACH * timeout_s])
+            self.sender.after(after_s, self.noticed)
+        self.up = False
+
+    def noticed(self):
+        if self.sender.connections.get(self.peer) is self:
+            self.sender.handle(e.PeerLost(self.sender.attempt))
+
+
+class Writer(Process):
+    def __init__(self, machine):
+        super().__init__(machine.clock)
+        self.machine, self.cluster, self.orders = machine, machine.cluster, []
+        machine.processes.append(self)
+        self.freeze()
+        machine.fork(self.thaw, lambda: None)
+
+    def tell(self, message):
+        self.machine.send(self, self.heard, message)
+
+    def heard(self, message):
+        if self.machine.writer is self:
+            if isinstance(message, w.WriterLost):
+                self.machine.writer = None
+            self.machine.handle(e.FromWriter(STATE, message))
+
+    def take(self, order):
+        self.orders.append(order)
+        if len(self.orders) == 1:
+            self.begin(order)
+
+    def begin(self, order):
+        self.tell(m.Working(1))
+        if order.commit:
+            self.on_disk(self.commit, order)
+        else:
+            self.after(self.cluster.write_s * self.clock.chance.random(), self.copy, order)
+
+    def on_disk(self, work, *arguments):
+        delay = self.cluster.write_s * self.clock.chance.random()
+        self.cluster.disk.send(self, self.after, 0, work, *arguments, delay=delay)
+
+    def draft(self, order):
+        token = order.place.attempt if order.place.nodes > 1 else self.machine
+        return self.cluster.drafts.setdefault((order.write.whole.name.step, token), {})
+
+    def copy(self, order):
+        buffers = (BufferId(STATE, "own", i, order.write.whole.buffer) for i in range(order.ranks))
+        shares = [self.machine.buffers.get(buffer) for buffer in buffers]
+        self.tell(w.Copied(order.write.serial))
+        self.on_disk(self.write, order, shares)
+
+    def write(self, order, shares):
+        self.draft(order).update(enumerate(shares, order.place.first))
+        self.done(w.Written(order.write.serial))
+
+    def commit(self, order):
+        self.cluster.invariants.committing(order.commit, self.draft(order))
+        self.cluster.checkpoints.append(order.write.whole.name)
+        self.done(w.Committed(order.write.serial))
+
+    def done(self, message):
+        self.tell(message)
+        del self.orders[0]
+        if self.orders:
+            self.begin(self.orders[0])
