@@ -1,1 +1,12 @@
-"""Stores, groups and their evidence. Every private name of torch that we use is here."""
+"""Stores, groups and their evidence. Every private name of torch that we use is here.
+
+Some callers must not be the ones to import torch: the probe's thread, which would wait for the
+import lock, and a worker whose script has not imported it yet. They write `torch_compat.cuda`,
+which imports nothing. The template loads the modules below; so does `hooks`, but for `forks` and
+`server`, before it sets `notes.hooked`.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import cuda, device_groups, device_waits, forks, groups, server, spoiled, waits  # noqa: F401

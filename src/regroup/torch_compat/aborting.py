@@ -4,6 +4,7 @@ import sys
 import time
 import traceback
 
+from regroup import torch_compat
 from regroup.core import config
 from regroup.core.diagnosis import stacks
 from regroup.core.diagnosis.evidence import Raised
@@ -33,7 +34,7 @@ def free_waits() -> None:
     """The flag is set; now end the waits that do not look at it."""
     if notes.hooked:
         # Under `regroup run`, the probe decides what becomes of NCCL's work.
-        sys.modules["regroup.torch_compat.groups"].abort_all(nccl=not notes.supervised)
+        torch_compat.groups.abort_all(nccl=not notes.supervised)
 
 
 def _tell_and_free() -> None:

@@ -29,9 +29,7 @@ from regroup.torch_compat import (
     recorder,
     spoiled,
     stores,
-)
-from regroup.torch_compat import (
-    waits as waits,  # The probe finds it loaded, and never imports torch.
+    waits,  # noqa: F401  The probe finds it loaded, and never imports torch.
 )
 from regroup.torch_compat.notes import GroupNote, notes
 

@@ -5,12 +5,22 @@ import os
 import socket
 import sys
 
+from regroup import torch_compat
 from regroup.core.wire import messages as m
 from regroup.process import linux, pages, template
 from regroup.process.channel import Channel, decoder
 from regroup.worker.launch import exits, starting
 from regroup.worker.warm import preload
 from regroup.worker.warm.standby import Standby
+
+# Ours that need torch. They are imported with it, so that no fork has to.
+_WITH_TORCH = (
+    "regroup.torch_compat.forks",
+    "regroup.torch_compat.server",
+    "regroup.torch_compat.terminate",
+    "regroup.worker.restart",
+    "regroup.state.loop",
+)
 
 
 def main() -> None:
@@ -25,7 +35,7 @@ def main() -> None:
     load: m.Load = taken[0]
     exits.register()
     try:
-        libraries = preload.load(load.preload)
+        libraries = preload.load(load.preload, _WITH_TORCH)
     except preload.Unloadable as error:
         agent.send(m.LoadFailed(str(error), error.status))
         os._exit(error.status)
@@ -46,7 +56,7 @@ def main() -> None:
         libraries.reveal_all()
         importlib.import_module("regroup.rendezvous.client").serve(channel, listener)
 
-    serve_store = sys.modules["regroup.torch_compat.server"].serve
+    serve_store = torch_compat.server.serve
     entries = template.Entries(Standby(libraries).wait, serve_store, serve_writer, serve_client)
     worker, start = template.serve(agent, load, entries)
     starting.run(load, command, worker, start, libraries)

@@ -3,6 +3,7 @@
 import sys
 import time
 
+from regroup import torch_compat
 from regroup.core.diagnosis.evidence import Diagnostics, Raised
 from regroup.core.diagnosis.wait_snapshot import WaitSnapshot
 from regroup.core.wire import messages as m
@@ -42,7 +43,7 @@ class Observer:
         end = self._end or Diagnostics(self._own, self._in_flight())
         collectives = notes.collectives
         if notes.began_group:
-            collectives += sys.modules["regroup.torch_compat.groups"].count_collectives()
+            collectives += torch_compat.groups.count_collectives()
         diagnostics = Diagnostics(
             own=end.own,
             raised=end.raised,
@@ -71,14 +72,14 @@ class Observer:
         if not notes.hooked or self._end or flag.attempt_ended():
             return []
         news: list[m.FromProbe] = []
-        cuda = sys.modules["regroup.torch_compat.cuda"]
+        cuda = torch_compat.cuda
         if (devices := tuple(cuda.devices())) != self._cards:
             self._cards = devices
             news.append(m.OnDevices(devices, tuple(map(cuda.uuid, devices)), cuda.variables()))
-        error = sys.modules["regroup.torch_compat.device_groups"].error()
+        error = torch_compat.device_groups.error()
         # A script may abort a group itself, which looks like an error, and go on without it.
         fatal = error and (error.nature == "timed-out" or self.stall_sampler.is_stalled)
-        if fatal and not self._group_error:
+        if error and fatal and not self._group_error:
             self._group_error = Raised(error.words, "", error.nature, time.monotonic())
             news.append(self.testify(deep=True))
         return news

@@ -3,10 +3,10 @@
 import os
 import re
 import signal
-import sys
 import traceback
 from types import TracebackType
 
+from regroup import torch_compat
 from regroup.core.diagnosis import device_faults, stacks
 from regroup.core.diagnosis.device_faults import DeviceFault
 from regroup.core.diagnosis.evidence import Raised, nature_of
@@ -91,7 +91,7 @@ def _device_fault(chain: list[BaseException]) -> DeviceFault | None:
     """The device is asked: its error may have shown as one of cuBLAS, of NCCL or of a library."""
     if not notes.hooked:
         return None
-    if stuck := device_faults.of_code(sys.modules["regroup.torch_compat.cuda"].error_code()):
+    if stuck := device_faults.of_code(torch_compat.cuda.error_code()):
         return stuck
     kinds = (f"{type(link).__module__}.{type(link).__name__}" for link in chain)
     return "out-of-memory" if "torch.OutOfMemoryError" in kinds else None

@@ -5,8 +5,8 @@ import re
 import sys
 import time
 from types import FrameType
-from typing import Any
 
+from regroup import torch_compat
 from regroup.core import config
 from regroup.core.node import freeing
 from regroup.worker.monitor.interrupt import Interrupter
@@ -14,11 +14,6 @@ from regroup.worker.monitor.interrupt import Interrupter
 _GPU_WAIT = re.compile(
     r"\.(item|cpu|cuda|to|tolist|numpy|synchronize)\(|\b(float|int|bool)\(|torch\."
 )
-
-
-def comm(name: str) -> Any:
-    """Not an import, which would bring torch in from the probe's thread."""
-    return sys.modules[f"regroup.torch_compat.{name}"]
 
 
 class Freeing:
@@ -32,9 +27,10 @@ class Freeing:
 
     def look(self) -> freeing.AbortWork | freeing.Kill | None:
         """An abort is carried out here. A kill is left to the agent."""
-        groups, waits, interrupter = comm("groups"), comm("device_waits"), self._interrupter
-        sample, now = comm("cuda").sampler.take(), time.monotonic()
-        mark = interrupter.answers, comm("device_groups").count_calls(), sample.progress
+        device_groups, waits = torch_compat.device_groups, torch_compat.device_waits
+        interrupter = self._interrupter
+        sample, now = torch_compat.cuda.sampler.take(), time.monotonic()
+        mark = interrupter.answers, device_groups.count_calls(), sample.progress
         if mark != self._mark:
             self._mark, self._since = mark, now
         if now - self._since < config.NCCL_QUIET_S:
@@ -47,7 +43,7 @@ class Freeing:
             in_call=waits.is_calling(waits.read_entries()),
             runs_on=not interrupter.would_raise(frames.get(self._main)),
             may_call=any(map(waits.may_call, frames.values())),
-            groups=sum(bool(g.collectives + g.transfers) for g in comm("device_groups").live()),
+            groups=sum(bool(g.collectives + g.transfers) for g in device_groups.live()),
             busy_otherwise=interrupter.answers > self._answers
             and not _may_wait_for_gpu(frames.get(self._main)),
         )
@@ -55,9 +51,9 @@ class Freeing:
         if mark[0] != interrupter.answers:
             return None
         if isinstance(decision, freeing.AbortWork):
-            if obstacle := groups.obstacle():
+            if obstacle := torch_compat.groups.obstacle():
                 return freeing.Kill(obstacle)
-            groups.abort_all(nccl=True)
+            torch_compat.groups.abort_all(nccl=True)
         return decision
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from regroup import torch_compat
 from regroup.process.signals import INTERRUPT
 from regroup.torch_compat import flag, private
 from regroup.torch_compat.notes import notes
@@ -33,7 +34,7 @@ def uninterrupted() -> Iterator[None]:
         if outermost:
             flag.check()
         if notes.hooked and not nested:
-            stack.enter_context(sys.modules["regroup.torch_compat.spoiled"].vouched())
+            stack.enter_context(torch_compat.spoiled.vouched())
         if outermost:
             flag.check()
         _guards.append(threading.get_ident())

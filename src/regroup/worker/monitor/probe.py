@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple, NoReturn
 
+from regroup import torch_compat
 from regroup.core import config
 from regroup.core.errors import Aborted, InjectedFault
 from regroup.core.node.freeing import Kill
@@ -25,7 +26,7 @@ from regroup.torch_compat import aborting, flag
 from regroup.torch_compat.notes import notes
 from regroup.worker.launch import crashes, exits
 from regroup.worker.monitor.diagnostics import Observer
-from regroup.worker.monitor.freeing import Freeing, comm
+from regroup.worker.monitor.freeing import Freeing
 from regroup.worker.monitor.interrupt import Interrupter
 
 CONTACT = "REGROUP_CONTACT"
@@ -188,8 +189,8 @@ class Probe:
     def _finish_device_work(self) -> BaseException | None:
         """A script can end ahead of its collectives. Until they are done, they can hang or fail."""
         try:
-            if notes.hooked and comm("device_groups").live():
-                comm("cuda").drain()
+            if notes.hooked and torch_compat.device_groups.live():
+                torch_compat.cuda.drain()
         except (Aborted, KeyboardInterrupt, RuntimeError) as error:
             self.interrupter.off = True
             return error
@@ -256,10 +257,10 @@ class Probe:
 
     def _abort(self, order: m.Abort) -> None:
         flag.raise_flag(order.reason, ends_attempt=True)
-        if notes.hooked and comm("device_groups").live():
-            comm("spoiled").expect_aborts(order.spoils)
+        if notes.hooked and torch_compat.device_groups.live():
+            torch_compat.spoiled.expect_aborts(order.spoils)
             if order.spoils:
-                comm("spoiled").note_abort()
+                torch_compat.spoiled.note_abort()
             self._freeing = Freeing(self.interrupter, self._main, order.in_place)
         if order.in_place:
             self._freed_at = time.monotonic()

@@ -8,10 +8,10 @@ import time
 import traceback
 import zlib
 from types import FrameType
-from typing import Any
 
 from msgspec.structs import replace
 
+from regroup import torch_compat
 from regroup.core import config
 from regroup.core.diagnosis import stacks
 from regroup.core.diagnosis.stragglers import Pace
@@ -26,11 +26,6 @@ _PACE_SAMPLES = 20
 _PACE_MOVES = 4
 _DEBUGGERS = {"interaction", "do_wait_suspend", "_do_wait_suspend"}  # pdb and its kin; debugpy.
 _C10D = "/torch/distributed/distributed_c10d.py"
-
-
-def _waits() -> Any:
-    """Not an import, which would bring torch in from the probe's thread."""
-    return sys.modules["regroup.torch_compat.waits"]
 
 
 class StallSampler:
@@ -67,7 +62,7 @@ class StallSampler:
         return self._told
 
     def is_waiting(self) -> bool:
-        return notes.began_group and _waits().glance().waiting
+        return notes.began_group and torch_compat.waits.glance().waiting
 
     def is_lost_in_gloo(self) -> bool:
         """For a rank whose connections are cut: a collective is still under way on the host."""
@@ -82,12 +77,16 @@ class StallSampler:
         main = frames.get(self._main)
         stack = _stack(main)
         wait_snapshot = (
-            _waits().wait_snapshot(self._main, main) if notes.began_group else WaitSnapshot()
+            torch_compat.waits.wait_snapshot(self._main, main)
+            if notes.began_group
+            else WaitSnapshot()
         )
         waits = wait_snapshot.waits
-        still = notes.began_group and self._still_s and _waits().glance().mark == self._mark
+        still = (
+            notes.began_group and self._still_s and torch_compat.waits.glance().mark == self._mark
+        )
         if not waits and still and self._is_opaque(main):
-            timeout_s = _waits().shortest_timeout_s()
+            timeout_s = torch_compat.waits.shortest_timeout_s()
             waits = (Wait("opaque", stack[-1].function, timeout_s=timeout_s, self_ending=True),)
         others = [_stack(frame) for thread, frame in frames.items() if thread != self._main]
         # torch also waits inside its own C++, as DDP does; only the plain waits are certain.
@@ -108,20 +107,20 @@ class StallSampler:
         )
 
     def _note(self, passed_s: float) -> list[m.FromProbe]:
-        _waits().sample_devices()
-        mark, waiting, kept_waiting = _waits().glance()
+        torch_compat.waits.sample_devices()
+        mark, waiting, kept_waiting = torch_compat.waits.glance()
         moved, self._mark = mark != self._mark, mark
         main = None if moved else sys._current_frames().get(self._main)
         opaque = self._is_opaque(main)
         waiting, kept_waiting = (
-            waiting or opaque or _waits().may_be_in_nccl(main),
+            waiting or opaque or torch_compat.waits.may_be_in_nccl(main),
             kept_waiting or opaque,
         )
         self._still_s = self._still_s + passed_s if waiting and not moved else 0.0
         news: list[m.FromProbe] = []
         if self._told != (self._still_s >= config.STALL_S):
             self._told = not self._told
-            timeout_s = _waits().shortest_timeout_s()
+            timeout_s = torch_compat.waits.shortest_timeout_s()
             news.append(
                 m.Stall(self._still_s, timeout_s, _place(main)) if self._told else m.Moving()
             )

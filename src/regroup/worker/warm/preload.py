@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
+from regroup import torch_compat
 from regroup.core.text import error_line
 from regroup.worker.warm.libraries import Libraries, import_library
 
@@ -17,18 +18,15 @@ class Unloadable(Exception):
         self.status = status
 
 
-def load(names: Sequence[str]) -> Libraries:
-    """Import numpy if it is there, torch, and then `names`."""
+def load(names: Sequence[str], ours: Sequence[str]) -> Libraries:
+    """Import numpy if it is there, torch with `ours`, and then `names`."""
     environment = dict(os.environ)
     gc.disable()  # It would walk the growing heap again and again, and free next to nothing.
     loaded = []
     with contextlib.suppress(ImportError):
         loaded.append(import_library("numpy", "numpy.random"))
-    ours = (f"regroup.torch_compat.{name}" for name in ("forks", "server", "terminate"))
     try:
-        loaded.append(
-            import_library("torch", *ours, "regroup.worker.restart", "regroup.state.loop")
-        )
+        loaded.append(import_library("torch", *ours))
     except Exception as error:
         raise Unloadable(
             f"torch cannot be imported by {sys.executable} ({error_line(error)});"
@@ -60,7 +58,7 @@ def _spoilt(name: str) -> str:
     """Why forks of this process would be broken, now that `name` is imported."""
     pid = os.fork()
     if pid == 0:
-        os._exit(sys.modules["regroup.torch_compat.forks"].cuda_is_spoilt())
+        os._exit(torch_compat.forks.cuda_is_spoilt())
     if os.waitpid(pid, 0)[1]:
         return f"importing {name} initialises CUDA, which a fork cannot use"
     # Counted after a fork, because OpenBLAS ends its threads for one and can start them again.

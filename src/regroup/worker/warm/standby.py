@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from regroup import torch_compat
 from regroup.core import config
 from regroup.core.wire import messages as m
 from regroup.core.wire.imports import RecordedImport, Setting
@@ -99,22 +100,17 @@ class Standby:
 
     def _prepare(self) -> None:
         """Give this worker random streams of its own."""
-        libraries = self._libraries
-        for library in libraries.hidden:
+        for library in self._libraries.hidden:
             library.modules.copy()  # Counting references copies their pages, now and not later.
-        if forks := libraries.module("regroup.torch_compat.forks"):
-            forks.reseed()
-        if numpy_random := libraries.module("numpy.random"):
+        torch_compat.forks.reseed()
+        if numpy_random := self._libraries.module("numpy.random"):
             numpy_random.seed()
         if process := sys.modules.get("multiprocessing.process"):
             process.current_process().authkey = os.urandom(32)
 
     def _make_contexts(self, like: m.OnDevices) -> None:
         """The driver reads its variables only now, so the script has to come to the same ones."""
-        libraries = self._libraries
-        cuda = libraries.module("regroup.torch_compat.cuda")
-        if cuda is None:
-            return
+        libraries, cuda = self._libraries, torch_compat.cuda
 
         def check() -> None:
             now = cuda.variables()
@@ -276,9 +272,7 @@ def _watching() -> Iterator[tuple[set[str], list[tuple[str, str]]]]:
     divert("stderr")
     vars(logging.root)["hasHandlers"] = has_handlers
     try:
-        with sys.modules["regroup.torch_compat.groups"].noting_looks(
-            lambda: looked_at.add("group")
-        ):
+        with torch_compat.groups.noting_looks(lambda: looked_at.add("group")):
             yield looked_at, output
     finally:
         on.clear()
