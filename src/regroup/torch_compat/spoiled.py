@@ -6,7 +6,6 @@ and the optimizer step that is queued behind it runs. `Aborted` stops the script
 """
 
 import contextlib
-import ctypes
 import functools
 import linecache
 import sys
@@ -19,6 +18,7 @@ import torch
 
 from regroup.core.errors import Aborted
 from regroup.torch_compat import cuda, device_groups, flag, private
+from regroup.torch_compat.threads import raise_in
 
 _TO_HOST = ("cpu", "to")
 
@@ -53,8 +53,7 @@ def note_abort() -> None:
     for thread, frame in sys._current_frames().items():
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
         if thread not in spared and any(f".{name}(" in line for name in _TO_HOST):
-            raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-            raise_in(ctypes.c_ulong(thread), ctypes.py_object(Aborted))
+            raise_in(thread, Aborted)
 
 
 def has_aborted() -> bool:

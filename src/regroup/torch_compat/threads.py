@@ -49,9 +49,7 @@ class Call:
         try:
             self.abandoned = True
             if self._thread is not None:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(self._thread), ctypes.py_object(SystemExit)
-                )
+                raise_in(self._thread, SystemExit)
         finally:
             self._struck.release()
             self._settle()
@@ -82,6 +80,11 @@ def _held_lock() -> threading.Lock:
     lock = threading.Lock()
     lock.acquire()
     return lock
+
+
+def raise_in(thread: int, kind: type[BaseException]) -> None:
+    """That thread gets the exception when it next runs Python."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
 
 
 def wait_all(calls: Iterable[Call], timeout_s: float) -> bool:
