@@ -51,11 +51,11 @@ def test_torch_has_each_cache_that_a_restart_in_place_clears(module, path):
     assert callable(functools.reduce(getattr, path.split("."), importlib.import_module(module)))
 
 
-def test_only_comm_reaches_for_private_attributes():
+def test_only_torch_compat_reaches_for_private_attributes():
     found = {
         f"{path.relative_to(SOURCE)}: {ast.unparse(node)}"
         for path in SOURCE.rglob("*.py")
-        if path.parent.name not in ("comm", "integrations") and path.name != "singletons.py"
+        if path.parent.name not in ("torch_compat", "integrations") and path.name != "singletons.py"
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute)
         and node.attr[:1] == "_" != node.attr[1:2]

@@ -1,4 +1,4 @@
-"""What a restart in place wipes, and what it keeps."""
+"""What a restart in place resets, and what it keeps."""
 
 from in_place import START, restart_modes
 

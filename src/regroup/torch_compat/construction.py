@@ -65,7 +65,7 @@ def build(function: Callable[[], Any], size: int = 0, backend: str = "") -> Any:
     if error is not None:
         raise error
     if size:
-        gloo.learn(gloo.threads() - before)
+        gloo.note_epolls(gloo.threads() - before)
     return call.result
 
 

@@ -20,23 +20,23 @@ _UNUSED = Counters(-1, -1, -1)
 _CALLERS = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/torch/_ops.py")
 
 
-class Glance(NamedTuple):
+class Activity(NamedTuple):
     mark: object
     pending: bool
     kept_waiting: bool
 
 
-def glance(counters: Mapping[tuple[str, int], Counters]) -> Glance:
+def activity(counters: Mapping[tuple[str, int], Counters]) -> Activity:
     groups, sample = device_groups.live(), cuda.sampler.last
     if not groups:
-        return Glance(None, False, False)
+        return Activity(None, False, False)
     stages = [_stage(group, counters) for group in groups]
     pending = any(stage.enqueued != stage.completed for stage in stages)
     calling = any(_is_unqueued(group, stage) for group, stage in zip(groups, stages, strict=True))
     # A host that runs ahead always has collectives pending, on a straggler too. But a straggler's
     # collectives end as they start, and if its host is the slow part then its device is idle.
     timed = [stage.started != stage.completed for stage in stages if stage.started >= 0]
-    return Glance(
+    return Activity(
         (device_groups.count_calls(), sample.progress),
         pending or calling or sample.stuck,
         any(timed) if timed else sample.busy,
@@ -44,7 +44,7 @@ def glance(counters: Mapping[tuple[str, int], Counters]) -> Glance:
 
 
 def has_pending() -> bool:
-    return glance(recorder.counters()).pending
+    return activity(recorder.counters()).pending
 
 
 def read_entries() -> list[Entry]:

@@ -69,7 +69,7 @@ def stand_in_for_peers(addresses: list[tuple[str, int]], size: int) -> None:
                 connection.sendall(struct.pack("n", rank))
 
 
-def learn(among: set[str]) -> None:
+def note_epolls(among: set[str]) -> None:
     """Note the descriptors of a new group's loop now, while it is idle.
 
     A loop that has data for an operation which has failed spins, and never shows its system call.

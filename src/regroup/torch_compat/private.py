@@ -49,7 +49,7 @@ FEATURES: dict[str, tuple[str, list[str]]] = {
         "only the current CUDA device is waited for, and --standby-context has no effect",
         ["torch:_C._cuda_hasPrimaryContext", "torch:cuda._lazy_call"],
     ),
-    "slate": (
+    "caches": (
         "a restartable function is restarted in a new process",
         ["torch:_C._clear_DTensor_sharding_propagator_cache"],
     ),

@@ -29,9 +29,9 @@ CACHES = (
 )
 
 
-def can_be_wiped() -> bool:
+def can_clear_caches() -> bool:
     """Before 2.10, torch has no cache in C++ to be cleared."""
-    return torch.__version__ < "2.10" or not private.lacks("slate")
+    return torch.__version__ < "2.10" or not private.lacks("caches")
 
 
 def end_loaders() -> None:
@@ -58,7 +58,7 @@ def end_loaders() -> None:
                 owners[id(found)]._iterator = None
 
 
-def wipe(retired: list[Any]) -> None:
+def forget_attempt(retired: list[Any]) -> None:
     """`retired` holds the attempt's groups, so that their slow destructors can run aside."""
     for module, path in CACHES:
         if module in sys.modules:

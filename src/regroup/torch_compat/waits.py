@@ -14,7 +14,7 @@ from regroup.torch_compat.notes import GroupNote, notes
 from regroup.torch_compat.recorder import Entry
 
 
-class Glance(NamedTuple):
+class Activity(NamedTuple):
     mark: int  # It changes whenever this rank communicates.
     waiting: bool  # Something is under way.
     kept_waiting: bool  # Others hold it up at this moment, as far as can be told.
@@ -25,16 +25,16 @@ def sample_devices() -> None:
         cuda.sampler.take()
 
 
-def glance() -> Glance:
+def activity() -> Activity:
     counters = recorder.counters()
-    device = device_waits.glance(counters)
+    device = device_waits.activity(counters)
     noted = (*notes.building, *transfers.waited_for, *transfers.calling)
     on_host = bool(noted) or any(
         dump == recorder.HOST and stage.enqueued > stage.completed
         for (dump, _), stage in counters.items()
     )
     mark = hash((*counters.values(), device.mark, transfers.finished, len(notes.groups), noted))
-    return Glance(mark, on_host or device.pending, on_host or device.kept_waiting)
+    return Activity(mark, on_host or device.pending, on_host or device.kept_waiting)
 
 
 def may_be_in_nccl(main: FrameType | None) -> bool:

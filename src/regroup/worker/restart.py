@@ -133,7 +133,7 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
                 raise
             retired = groups.live()
             torn_down = groups.tear_down("the attempt was ended", abort_work=True)
-            if not torn_down or not torch_reset.can_be_wiped():
+            if not torn_down or not torch_reset.can_clear_caches():
                 raise
             if has_tensors and spoiled.has_aborted() and not supervisor.has_state:
                 print(f"regroup: {_OUTLIVED}", file=sys.stderr)
@@ -154,7 +154,7 @@ def _obstacle() -> str:
 
 def _park(supervisor: probe.Probe, retired: list[Any]) -> m.Start:
     singletons.forget_attempt()
-    torch_reset.wipe(retired)
+    torch_reset.forget_attempt(retired)
     torch_reset.reset_devices()
     start = supervisor.park()
     if start is None:

@@ -1,4 +1,4 @@
-"""From the waits of a job to the incident that they would be. `watch` decides whether they are."""
+"""From a job's waits to the incident that they would be, if the hang detector ends the attempt."""
 
 from collections.abc import Iterable, Sequence
 
@@ -84,12 +84,10 @@ def explain(graph: Graph, meeting: Meeting) -> Incident:
     culprit = min((graph.ranks[rank] for rank in ends), key=lambda r: (not r.examined, r.rank))
     if culprit.rank not in way[-1].missing:
         way = next(([m] for m in graph.meetings if culprit.rank in m.missing), way)
-    wait_snapshot, raised = wait_snapshot_of(culprit), culprit.diagnostics.raised
+    snapshot, raised = wait_snapshot_of(culprit), culprit.diagnostics.raised
     trace = stacks.show_briefly(stack_of(culprit))
-    if wait_snapshot.loader_stack:
-        trace += "A worker of its DataLoader is at:\n" + stacks.show_briefly(
-            wait_snapshot.loader_stack
-        )
+    if snapshot.loader_stack:
+        trace += "A worker of its DataLoader is at:\n" + stacks.show_briefly(snapshot.loader_stack)
     if raised:
         trace += f"It is handling an exception:\n{raised.traceback}"
     incident = _hang(
@@ -187,10 +185,10 @@ def _site(graph: Graph, ranks: list[int]) -> stacks.Stack:
 def _call_site(graph: Graph, ranks: list[int], group: str, seq: int) -> str:
     """A rank's stack shows the call only if it has made no other since."""
     for rank in ranks:
-        wait_snapshot = wait_snapshot_of(graph.ranks[rank])
-        history = wait_snapshot.histories[group]
+        snapshot = wait_snapshot_of(graph.ranks[rank])
+        history = snapshot.histories[group]
         if history.finished < seq or graph.ranks[rank].diagnostics.transport_broke:
-            return stacks.show_line(wait_snapshot.stack)
+            return stacks.show_line(snapshot.stack)
     return ""
 
 
@@ -272,7 +270,7 @@ def _chain(way: Sequence[Meeting]) -> list[str]:
 
 
 def _condition(rank: RankEvidence) -> str:
-    seen, wait_snapshot = rank.examined, wait_snapshot_of(rank)
+    seen, snapshot = rank.examined, wait_snapshot_of(rank)
     if rank.death:
         return f"It has exited with status {rank.death.status}."
     if seen and seen.state == "stopped":
@@ -283,9 +281,9 @@ def _condition(rank: RankEvidence) -> str:
         return f"It holds the GIL or is frozen, and uses {seen.cpu_share:.0%} of a core."
     if rank.diagnostics.wait_snapshot is None:
         return "It runs no Python that regroup can ask."
-    if any(frame.file.endswith("/data/dataloader.py") for frame in wait_snapshot.stack):
+    if any(frame.file.endswith("/data/dataloader.py") for frame in snapshot.stack):
         return "It is waiting for its DataLoader."
-    return f"It uses {wait_snapshot.cpu_share:.0%} of a core."
+    return f"It uses {snapshot.cpu_share:.0%} of a core."
 
 
 def _parties(graph: Graph, ranks: Iterable[int]) -> tuple[Party, ...]:

@@ -57,7 +57,5 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     other_errors: tuple[OtherError, ...] = ()
     parties: tuple[Party, ...] = ()
     injected: bool = False
-    restartable: bool = (
-        True  # False if the user has quit a debugger, or a restart would fail alike.
-    )
+    restartable: bool = True  # False if the user has quit a debugger, or a restart would fail too.
     device_fault: DeviceFault | None = None

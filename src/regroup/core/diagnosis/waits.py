@@ -124,28 +124,26 @@ class Graph:
         return list(order)[order[start] :]
 
     def _came(self, peer: int, meeting: Meeting) -> bool:
-        wait, wait_snapshot = meeting.wait, wait_snapshot_of(self.ranks[peer])
+        wait, snapshot = meeting.wait, wait_snapshot_of(self.ranks[peer])
         if wait.kind == "collective":
-            history = wait_snapshot.histories.get(wait.group)
+            history = snapshot.histories.get(wait.group)
             if history is None:
                 return False
             # The host runs ahead of its device. But a rank that has left waits for nothing.
             said = self.ranks[peer]
             behind = (
-                history.queued
-                and wait_snapshot.waits
-                and not (said.death or said.diagnostics.returned)
+                history.queued and snapshot.waits and not (said.death or said.diagnostics.returned)
             )
             return (history.finished if behind else history.entered) >= wait.seq
         if wait.kind == "init":
             building = any(
-                own.kind == "init" and own.group == wait.group for own in wait_snapshot.posted
+                own.kind == "init" and own.group == wait.group for own in snapshot.posted
             )
-            return building or wait.group in wait_snapshot.built
+            return building or wait.group in snapshot.built
         return any(
             other.kind in ("send", "recv")
             and other.kind != wait.kind
             and (other.group, other.seq) == (wait.group, wait.seq)
             and any(meeting.waiters[0] in range(*run) for run in other.peers)
-            for other in wait_snapshot.posted
+            for other in snapshot.posted
         )

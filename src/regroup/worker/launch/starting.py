@@ -12,7 +12,7 @@ from regroup.core.wire import messages as m
 from regroup.torch_compat.notes import notes
 from regroup.worker.launch import script, streams
 from regroup.worker.monitor import probe
-from regroup.worker.warm.imports import Notebook
+from regroup.worker.warm.imports import ImportRecorder
 from regroup.worker.warm.libraries import Libraries, Library
 
 _SITE = str(Path(__file__).with_name("site"))
@@ -57,7 +57,7 @@ def run(
 
     libraries.watch(unfaithful)
     if load.learn:
-        attached.more_news = Notebook(environment).news
+        attached.more_news = ImportRecorder(environment).news
     if start.stdout or start.stderr:
         streams.reopen()
     script.run(load.mode, target, arguments)

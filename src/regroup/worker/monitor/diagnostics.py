@@ -15,7 +15,7 @@ from regroup.worker.monitor.stall_sampler import StallSampler
 
 
 class Observer:
-    """One attempt's."""
+    """Gathers the diagnostics of one attempt."""
 
     def __init__(self, own: bool, main_thread: int, dumps: int) -> None:
         self.stall_sampler = StallSampler(main_thread, dumps)
@@ -39,7 +39,7 @@ class Observer:
     def function_failed(self, error: BaseException) -> None:
         self._end = Diagnostics(raised=errors.describe(error, time.monotonic()), status=1)
 
-    def testify(self, deep: bool = False) -> m.Reported:
+    def report(self, deep: bool = False) -> m.Reported:
         end = self._end or Diagnostics(self._own, self._in_flight())
         collectives = notes.collectives
         if notes.began_group:
@@ -61,9 +61,9 @@ class Observer:
         )
         return m.Reported(diagnostics)
 
-    def glance(self) -> list[m.FromProbe]:
+    def sample(self) -> list[m.FromProbe]:
         try:
-            return [*self.stall_sampler.glance(), *self._of_devices()]
+            return [*self.stall_sampler.sample(), *self._of_devices()]
         except Exception as error:
             self._complain(error)
             return []
@@ -81,7 +81,7 @@ class Observer:
         fatal = error and (error.nature == "timed-out" or self.stall_sampler.is_stalled)
         if error and fatal and not self._group_error:
             self._group_error = Raised(error.words, "", error.nature, time.monotonic())
-            news.append(self.testify(deep=True))
+            news.append(self.report(deep=True))
         return news
 
     def _wait_snapshot(self) -> WaitSnapshot | None:

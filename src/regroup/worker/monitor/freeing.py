@@ -1,4 +1,4 @@
-"""After an abort, the probe's watch over a main thread that may be waiting for NCCL."""
+"""After an abort, freeing a main thread that may be waiting for NCCL."""
 
 import linecache
 import re

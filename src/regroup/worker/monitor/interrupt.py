@@ -22,7 +22,7 @@ _guards: list[int] = []  # The thread of each `uninterrupted` block that is open
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Fence an abort's interruption back until the block is left, as for writing a checkpoint.
+    """Hold an abort's interruption back until the block is left, as for writing a checkpoint.
 
     The launcher's deadline still stands, and collectives inside still fail. A block is not begun
     once the step is void, unless it is part of a `finally` or `except`. With NCCL it first waits

@@ -87,7 +87,7 @@ class Probe:
         self.send(attached, [flag.page().fd, self._dumps])
         notes.on_joining = self._joining
         notes.on_joined = lambda: self.send(m.Joined())
-        notes.on_abort = lambda: None if self._parked else self.send(self._observer.testify())
+        notes.on_abort = lambda: None if self._parked else self.send(self._observer.report())
         notes.supervised = True
         os.register_at_fork(after_in_child=lambda: setattr(notes, "supervised", False))
         exits.watch(self._script_ended, self.quiet)
@@ -126,7 +126,7 @@ class Probe:
         if flag.abort_flag().is_set() and flag.attempt_ended():
             return False
         self._observer.returned = True
-        self.send(self._observer.testify())
+        self.send(self._observer.report())
         while not self._dismissed and not self._heard:
             if isinstance(self._next_order(), m.Release):
                 return True
@@ -135,7 +135,7 @@ class Probe:
     def await_verdict(self, error: BaseException) -> bool:
         """The function has raised. True if this process is to take part in the next attempt."""
         self._observer.function_failed(error)
-        self.send(self._observer.testify())
+        self.send(self._observer.report())
         while not self._dismissed and not self._heard:
             self._next_order()
         return not self._dismissed and self._heard is not None and self._heard.in_place
@@ -178,13 +178,13 @@ class Probe:
     def _script_ended(self, error: BaseException | None, status: int | None) -> None:
         if not status and (failure := self._finish_device_work()):
             self._observer.script_ended(failure, 1)
-            self.send(self._observer.testify())
+            self.send(self._observer.report())
             exits.fail()
             return
         self.interrupter.off = True
         self._observer.script_ended(error, status)
         # Peers may go on after a success, and need to know which collectives this rank was in.
-        self.send(self._observer.testify(deep=not status and notes.began_group))
+        self.send(self._observer.report(deep=not status and notes.began_group))
 
     def _finish_device_work(self) -> BaseException | None:
         """A script can end ahead of its collectives. Until they are done, they can hang or fail."""
@@ -202,7 +202,7 @@ class Probe:
         """While this thread stays, the peers stay in their collective, and can be asked."""
         time.sleep(config.ARRIVALS_S)
         self._observer.transport_broke = True
-        self.send(self._observer.testify(deep=True))
+        self.send(self._observer.report(deep=True))
         deadline = time.monotonic() + config.VERDICT_S
         while not flag.attempt_ended() and time.monotonic() < deadline:
             time.sleep(config.FLAG_POLL_S)
@@ -230,7 +230,7 @@ class Probe:
             elif busy:
                 self._insist()
             else:
-                for news in (*self._observer.glance(), *self.more_news()):
+                for news in (*self._observer.sample(), *self.more_news()):
                     self.send(news)
 
     def _obey(self, order: m.ToProbe) -> None:
@@ -238,7 +238,7 @@ class Probe:
             case m.Ask():
                 if order.deep:
                     self.send(m.Answering())
-                self.send(self._observer.testify(order.deep))
+                self.send(self._observer.report(order.deep))
             case m.Abort():
                 self._abort(order)
             case m.Raise():

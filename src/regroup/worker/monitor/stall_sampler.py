@@ -1,4 +1,4 @@
-"""The probe's watch over its rank: frequent cheap glances, and a full wait snapshot on demand."""
+"""Samples the rank often and cheaply to find stalls, and takes a full wait snapshot on demand."""
 
 import contextlib
 import os
@@ -32,8 +32,8 @@ class StallSampler:
     def __init__(self, main_thread: int, dumps: int) -> None:
         self._main = main_thread
         self._dumps = dumps
-        self._chance = random.Random()  # Glances at a fixed rate could beat with the steps.
-        self._glanced_at = self.due = time.monotonic()
+        self._jitter = random.Random()  # Samples at a fixed rate could beat with the steps.
+        self._sampled_at = self.due = time.monotonic()
         self._cpu_s = time.process_time()
         self._cpu_share = 0.0
         self._mark = 0
@@ -41,18 +41,18 @@ class StallSampler:
         self._told = False
         self._pace, self._moves = Pace(), 0
 
-    def glance(self) -> list[m.FromProbe]:
+    def sample(self) -> list[m.FromProbe]:
         now, cpu_s, own_s = time.monotonic(), time.process_time(), time.thread_time()
-        passed_s = max(now - self._glanced_at, 1e-6)
+        passed_s = max(now - self._sampled_at, 1e-6)
         if passed_s > config.SAMPLE_S / 2:
             self._cpu_share, self._cpu_s = (cpu_s - self._cpu_s) / passed_s, cpu_s
         if now > self.due + config.SUSPENDED_S:
             passed_s = 0.0
-        self._glanced_at, self.due = now, now + config.MAX_SAMPLE_GAP_S
+        self._sampled_at, self.due = now, now + config.MAX_SAMPLE_GAP_S
         news = self._note(passed_s) if notes.began_group else []
         # The recorder's counters grow with every group that was ever built.
         gap_s = max(
-            config.SAMPLE_S * self._chance.uniform(0.7, 1.3), 400 * (time.thread_time() - own_s)
+            config.SAMPLE_S * self._jitter.uniform(0.7, 1.3), 400 * (time.thread_time() - own_s)
         )
         self.due = now + min(gap_s, config.MAX_SAMPLE_GAP_S)
         return news
@@ -62,7 +62,7 @@ class StallSampler:
         return self._told
 
     def is_waiting(self) -> bool:
-        return notes.began_group and torch_compat.waits.glance().waiting
+        return notes.began_group and torch_compat.waits.activity().waiting
 
     def is_lost_in_gloo(self) -> bool:
         """For a rank whose connections are cut: a collective is still under way on the host."""
@@ -76,14 +76,14 @@ class StallSampler:
         frames = sys._current_frames()
         main = frames.get(self._main)
         stack = _stack(main)
-        wait_snapshot = (
+        snapshot = (
             torch_compat.waits.wait_snapshot(self._main, main)
             if notes.began_group
             else WaitSnapshot()
         )
-        waits = wait_snapshot.waits
+        waits = snapshot.waits
         still = (
-            notes.began_group and self._still_s and torch_compat.waits.glance().mark == self._mark
+            notes.began_group and self._still_s and torch_compat.waits.activity().mark == self._mark
         )
         if not waits and still and self._is_opaque(main):
             timeout_s = torch_compat.waits.shortest_timeout_s()
@@ -95,10 +95,10 @@ class StallSampler:
         on_collective = any(wait.kind == "collective" for wait in waits)
         alone = len(waits) == 1 and not any(map(_may_communicate, others))
         sure = alone and (plainly or not on_collective)
-        waited_s = self._still_s + time.monotonic() - self._glanced_at
+        waited_s = self._still_s + time.monotonic() - self._sampled_at
         waits = tuple(_complete(wait, waited_s, blocked, sure) for wait in waits)
         return replace(
-            wait_snapshot,
+            snapshot,
             waits=waits if still else (),
             stack=stack,
             loader_stack=self._loader_stack(stack),
@@ -108,7 +108,7 @@ class StallSampler:
 
     def _note(self, passed_s: float) -> list[m.FromProbe]:
         torch_compat.waits.sample_devices()
-        mark, waiting, kept_waiting = torch_compat.waits.glance()
+        mark, waiting, kept_waiting = torch_compat.waits.activity()
         moved, self._mark = mark != self._mark, mark
         main = None if moved else sys._current_frames().get(self._main)
         opaque = self._is_opaque(main)

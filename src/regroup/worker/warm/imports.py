@@ -1,4 +1,4 @@
-"""Noting, in a running rank, which installed modules the script imports and in what setting."""
+"""Recording, in a running rank, which installed modules the script imports and in what setting."""
 
 import contextlib
 import os
@@ -39,14 +39,14 @@ def facts() -> frozenset[str]:
     return frozenset(name for name, holds in found.items() if holds)
 
 
-class Notebook:
+class ImportRecorder:
     """An import hook that finds nothing."""
 
     def __init__(self, environment: dict[bytes, bytes]) -> None:
         self._environment = environment  # The template's.
         self._imports: list[RecordedImport] = []
         self._seen: set[str] = set()
-        self._noted_at = 0.0
+        self._recorded_at = 0.0
         self._told = 0
         sys.meta_path.insert(0, self)
 
@@ -56,7 +56,7 @@ class Notebook:
         importing = caller is not None and caller.f_code.co_name == "_find_and_load_unlocked"
         if not importing or name in self._seen or name.partition(".")[0] in sys.stdlib_module_names:
             return
-        self._noted_at = time.monotonic()
+        self._recorded_at = time.monotonic()
         on_main = threading.current_thread() is threading.main_thread()
         if on_main and len(self._seen) < MAX_IMPORTS and _is_outermost(caller):
             self._seen.add(name)
@@ -66,7 +66,10 @@ class Notebook:
     def news(self) -> list[m.FromProbe]:
         """On the probe's thread."""
         imports = list(self._imports)
-        if len(imports) == self._told or time.monotonic() < self._noted_at + config.IMPORTS_QUIET_S:
+        if (
+            len(imports) == self._told
+            or time.monotonic() < self._recorded_at + config.IMPORTS_QUIET_S
+        ):
             return []
         self._told = len(imports)
         return [m.Imported(tuple(x for x in imports if is_installed(file_of(x.module))))]

@@ -37,7 +37,9 @@ _FACTS = {
 
 
 @dataclass(eq=False)
-class Learnt(Library):
+class Preimported(Library):
+    """A library that a standby has imported from a recorded import."""
+
     setting: Setting | None = None
     looked_at: set[str] = field(default_factory=set)  # Of the facts.
     draws: Callable[[], bool] | None = None  # If it used a generator: whether the script has too.
@@ -68,7 +70,7 @@ class Standby:
     def __init__(self, libraries: Libraries) -> None:
         self._libraries = libraries
         self._environment = dict(os.environb)
-        self._studied: set[str] = set()
+        self._tried: set[str] = set()
         self._shown: list[Library] = []
         self._drawn: object = None
 
@@ -78,7 +80,7 @@ class Standby:
         while True:
             if due and not select.select([gate], [], [], 0)[0]:
                 recorded = due.pop(0)
-                if reason := self._study(recorded):
+                if reason := self._preimport(recorded):
                     self._libraries.cold_reason = reason
                     gate.send(m.Unfit(recorded.module, reason))
                     due = []
@@ -92,11 +94,7 @@ class Standby:
             elif isinstance(taken[0], m.OnDevices):
                 self._make_contexts(taken[0])
             elif not self._libraries.cold_reason:
-                due = [
-                    recorded
-                    for recorded in taken[0].imports
-                    if recorded.module not in self._studied
-                ]
+                due = [new for new in taken[0].imports if new.module not in self._tried]
 
     def _prepare(self) -> None:
         """Give this worker random streams of its own."""
@@ -126,13 +124,14 @@ class Standby:
         finally:
             _set_environment(dict(self._environment))
 
-    def _study(self, recorded: RecordedImport) -> str:
+    def _preimport(self, recorded: RecordedImport) -> str:
         """Returns why this worker is no longer like a cold one, if it is not."""
         libraries, reasons = self._libraries, list[str]()
-        self._studied.add(recorded.module)
+        self._tried.add(recorded.module)
         if not self._shown:  # Bring back the earlier imports, to build on.
             last = max(
-                (i for i, x in enumerate(libraries.hidden) if isinstance(x, Learnt)), default=-1
+                (i for i, x in enumerate(libraries.hidden) if isinstance(x, Preimported)),
+                default=-1,
             )
             self._shown, libraries.hidden = (
                 libraries.hidden[: last + 1],
@@ -155,13 +154,15 @@ class Standby:
         if not found.modules:  # It was one of the template's.
             self._shown += shared
             return next(iter(reasons), "")
-        learnt = Learnt(**vars(found), setting=recorded.setting, looked_at=looked_at, output=output)
-        learnt.attributes = _added(sizes)
+        new = Preimported(
+            **vars(found), setting=recorded.setting, looked_at=looked_at, output=output
+        )
+        new.attributes = _added(sizes)
         if self._generators() != drawn:
             self._drawn = self._generators()
-            learnt.draws = lambda: self._generators() != self._drawn
-        self._shown += [*shared, learnt]
-        return next(iter(reasons), "") or _objection(learnt, recorded.setting)
+            new.draws = lambda: self._generators() != self._drawn
+        self._shown += [*shared, new]
+        return next(iter(reasons), "") or _objection(new, recorded.setting)
 
     def _put_away(self) -> None:
         if self._shown:
@@ -214,15 +215,15 @@ def _changes(variable: str) -> str:
     return f"its import reads {variable}, which changes between attempts"
 
 
-def _objection(learnt: Learnt, setting: Setting) -> str:
-    files = map(imports.file_of, learnt.modules)
+def _objection(library: Preimported, setting: Setting) -> str:
+    files = map(imports.file_of, library.modules)
     own = (path for path in files if os.path.isabs(path) and not imports.is_installed(path))
     torch = sys.modules.get("torch")
     if path := next(own, None):
         return f"it imports {path}, which is not installed and may be edited"
-    if variable := next((name for name in _PER_ATTEMPT if name in learnt.read), None):
+    if variable := next((name for name in _PER_ATTEMPT if name in library.read), None):
         return _changes(variable)
-    if changed := learnt.looked_at & setting.facts:
+    if changed := library.looked_at & setting.facts:
         return f"its import {_FACTS[min(changed)]}"
     if "logging" in imports.facts():
         return "its import sets up logging"

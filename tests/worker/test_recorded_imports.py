@@ -98,4 +98,4 @@ def test_what_would_go_otherwise_ahead_of_time_is_left_to_the_restart(jobs, inst
 def test_it_can_be_turned_off(jobs, flags, hooks):
     script = "mark('hooks', [type(hook).__name__ for hook in sys.meta_path])"
     job = jobs.run(script, ranks=1, restarts=1, flags=flags).ends(0)
-    assert job.fact("hooks").count("Notebook") == hooks
+    assert job.fact("hooks").count("ImportRecorder") == hooks
