@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from regroup.core import config
+from regroup.process.linux import libc
 from regroup.torch_compat import private
 from regroup.torch_compat.threads import Call
 
@@ -29,16 +30,11 @@ class Sample(NamedTuple):
     busy: bool = False
     stuck: bool = False  # What was queued at an earlier sample has still not run.
     progress: int = 0  # How often it has run after all.
-    error: int = 0  # The runtime's code.
-
-
-@functools.cache
-def _runtime() -> ctypes.CDLL:
-    return ctypes.CDLL(None)  # torch loads it globally.
 
 
 def _call(name: str, *arguments: Any) -> int:
-    return int(getattr(_runtime(), ("hip" if torch.version.hip else "cuda") + name)(*arguments))
+    """torch loads the runtime globally, so its functions are found where libc's are."""
+    return int(getattr(libc, ("hip" if torch.version.hip else "cuda") + name)(*arguments))
 
 
 def devices() -> list[int]:
@@ -117,8 +113,7 @@ class Sampler:
             replayed += bool(self._replays.popleft())
         stuck = _NOT_READY in events or (bool(self._replays) and not replayed)
         progress = self.last.progress + replayed + (self.last.stuck and not stuck)
-        error = next((code for code in streams if code not in (0, _NOT_READY)), 0)
-        return Sample(_NOT_READY in streams, stuck, progress, error)
+        return Sample(_NOT_READY in streams, stuck, progress)
 
 
 def error_code() -> int:

@@ -113,10 +113,6 @@ def abort_spared() -> None:
     _spared.clear()
 
 
-def has_spared() -> bool:
-    return bool(_spared)
-
-
 @atexit.register
 def _keep_spared() -> None:
     """Their destructors would wait for their work."""
