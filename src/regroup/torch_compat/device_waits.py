@@ -13,17 +13,17 @@ from regroup.torch_compat.device_groups import DeviceGroup
 from regroup.torch_compat.recorder import Counters, Entry
 from regroup.torch_compat.threads import Call
 
-RECENT = 16
-PENDING = 8
+_RECENT = 16
+_PENDING = 8
 _RECENT_UNFINISHED = 64  # Where any of them may be the one that does not end.
 _UNUSED = Counters(-1, -1, -1)
 _CALLERS = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/torch/_ops.py")
 
 
 class Activity(NamedTuple):
-    mark: object
-    pending: bool
-    kept_waiting: bool
+    mark: object  # It changes whenever this rank communicates.
+    waiting: bool  # Something is under way.
+    kept_waiting: bool  # Others hold it up at this moment, as far as can be told.
 
 
 def activity(counters: Mapping[tuple[str, int], Counters]) -> Activity:
@@ -44,7 +44,7 @@ def activity(counters: Mapping[tuple[str, int], Counters]) -> Activity:
 
 
 def has_pending() -> bool:
-    return activity(recorder.counters()).pending
+    return activity(recorder.counters()).waiting
 
 
 def read_entries() -> list[Entry]:
@@ -91,15 +91,8 @@ def wait_snapshot(
         wait = replace(wait, timeout_s=group.timeout_s)
         entered = own[-1].call.seq if own and group.hook else group.collectives
         if group.recorder_id is not None and own and own[-1].call.seq >= entered:
-            pending = [entry for entry in own if not entry.done]
-            first = pending[0] if pending else None
-            histories[key] = History(
-                note.label,
-                own[-1].call.seq,
-                first.call.seq - 1 if first else own[-1].call.seq,
-                calls_of([*pending[:PENDING], *own[-RECENT:]]),
-                queued=first is not None and first is not oldest,
-            )
+            history, first = history_of(note.label, own)
+            histories[key] = replace(history, queued=first is not None and first is not oldest)
             if first and first is oldest:
                 timeout_s = max(wait.timeout_s, first.timeout_s)
                 waits.append(
@@ -108,7 +101,7 @@ def wait_snapshot(
             elif graphs.any_alive():  # What a graph replays is not recorded.
                 unsure.append(replace(wait, unsure=True))
         elif entered:
-            calls = calls_of(own[-_RECENT_UNFINISHED:])
+            calls = _calls_of(own[-_RECENT_UNFINISHED:])
             named = calls and calls[-1].seq == entered
             histories[key] = History(note.label, entered, 0, calls)
             op = calls[-1].op if named else "a collective"
@@ -134,7 +127,16 @@ def _is_of(entry: Entry, group: DeviceGroup) -> bool:
     return entry.group == group.note.name and entry.backend != "gloo"
 
 
-def calls_of(entries: Sequence[Entry]) -> tuple[Collective, ...]:
+def history_of(label: str, own: Sequence[Entry]) -> tuple[History, Entry | None]:
+    """Of a group whose entries show what has ended; and the first of them that has not."""
+    pending = [entry for entry in own if not entry.done]
+    entered = own[-1].call.seq
+    finished = pending[0].call.seq - 1 if pending else entered
+    calls = _calls_of([*pending[:_PENDING], *own[-_RECENT:]])
+    return History(label, entered, finished, calls), next(iter(pending), None)
+
+
+def _calls_of(entries: Sequence[Entry]) -> tuple[Collective, ...]:
     """One for each number: a coalesced call goes by its first part."""
     calls = {entry.call.seq: entry.call for entry in reversed(entries)}
     return tuple(calls[seq] for seq in sorted(calls))

@@ -3,21 +3,15 @@
 import contextlib
 import math
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from regroup.core.diagnosis.wait_snapshot import History, Wait, WaitSnapshot, pack
 from regroup.torch_compat import cuda, device_groups, device_waits, recorder, transfers
-from regroup.torch_compat.device_waits import PENDING, RECENT
+from regroup.torch_compat.device_waits import Activity
 from regroup.torch_compat.notes import GroupNote, notes
 from regroup.torch_compat.recorder import Entry
-
-
-class Activity(NamedTuple):
-    mark: int  # It changes whenever this rank communicates.
-    waiting: bool  # Something is under way.
-    kept_waiting: bool  # Others hold it up at this moment, as far as can be told.
 
 
 def sample_devices() -> None:
@@ -34,7 +28,7 @@ def activity() -> Activity:
         for (dump, _), stage in counters.items()
     )
     mark = hash((*counters.values(), device.mark, transfers.finished, len(notes.groups), noted))
-    return Activity(mark, on_host or device.pending, on_host or device.kept_waiting)
+    return Activity(mark, on_host or device.waiting, on_host or device.kept_waiting)
 
 
 def may_be_in_nccl(main: FrameType | None) -> bool:
@@ -80,13 +74,9 @@ def _on_host(entries: list[Entry]) -> tuple[list[Wait], dict[str, History]]:
         group = notes.groups.get(own[0].group)
         if group is None:
             continue  # It was not built through our hooks, so its members are not known.
-        pending = [entry for entry in own if not entry.done]
-        calls = device_waits.calls_of([*pending[:PENDING], *own[-RECENT:]])
-        entered = own[-1].call.seq
-        finished = pending[0].call.seq - 1 if pending else entered
-        histories[key] = History(group.label, entered, finished, calls)
-        if pending:
-            call, members = pending[0].call, pack(group.members)
+        histories[key], first = device_waits.history_of(group.label, own)
+        if first:
+            call, members = first.call, pack(group.members)
             wait = Wait("collective", call.op, key, group.label, members, call.seq)
             waits.append(replace(wait, timeout_s=group.timeout_s, self_ending=True))
     return waits, histories

@@ -36,9 +36,9 @@ class StallSampler:
         self._sampled_at = self.due = time.monotonic()
         self._cpu_s = time.process_time()
         self._cpu_share = 0.0
-        self._mark = 0
+        self._mark: object = 0
         self._still_s = 0.0  # For how long the rank has waited with nothing moving.
-        self._told = False
+        self.is_stalled = False  # As the agent was last told.
         self._pace, self._moves = Pace(), 0
 
     def sample(self) -> list[m.FromProbe]:
@@ -56,10 +56,6 @@ class StallSampler:
         )
         self.due = now + min(gap_s, config.MAX_SAMPLE_GAP_S)
         return news
-
-    @property
-    def is_stalled(self) -> bool:
-        return self._told
 
     def is_waiting(self) -> bool:
         return notes.began_group and torch_compat.waits.activity().waiting
@@ -118,11 +114,11 @@ class StallSampler:
         )
         self._still_s = self._still_s + passed_s if waiting and not moved else 0.0
         news: list[m.FromProbe] = []
-        if self._told != (self._still_s >= config.STALL_S):
-            self._told = not self._told
+        if self.is_stalled != (self._still_s >= config.STALL_S):
+            self.is_stalled = not self.is_stalled
             timeout_s = torch_compat.waits.shortest_timeout_s()
             news.append(
-                m.Stall(self._still_s, timeout_s, _place(main)) if self._told else m.Moving()
+                m.Stall(self._still_s, timeout_s, _place(main)) if self.is_stalled else m.Moving()
             )
         pace = self._pace
         seconds, waited_s = pace.seconds + passed_s, pace.waited_s + passed_s * kept_waiting
