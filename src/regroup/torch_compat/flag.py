@@ -85,8 +85,8 @@ def attempt_ended() -> bool:
     return _process().ended
 
 
-def check() -> None:
-    flag = abort_flag()
+def check(flag: AbortFlag | None = None) -> None:
+    flag = flag or abort_flag()
     if flag.is_set():
         raise Aborted(flag.reason)
 

@@ -1,8 +1,8 @@
 """Making torch forget a failed attempt, in a process that goes on."""
 
 import contextlib
-import functools
 import gc
+import operator
 import sys
 from typing import Any
 
@@ -63,7 +63,7 @@ def forget_attempt(retired: list[Any]) -> None:
     for module, path in CACHES:
         if module in sys.modules:
             with contextlib.suppress(AttributeError):  # Not every torch has each of them.
-                functools.reduce(getattr, path.split("."), sys.modules[module])()  # type: ignore[operator]
+                operator.attrgetter(path)(sys.modules[module])()
     if random := sys.modules.get(f"{_TENSOR}._random"):
         random._rng_tracker = None
     gc.collect()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from regroup.core import config
 from regroup.core.errors import Aborted, WaitTimeout
-from regroup.torch_compat.flag import AbortFlag, abort_flag
+from regroup.torch_compat.flag import abort_flag, check
 from regroup.torch_compat.threads import Call
 
 _transfers: "weakref.WeakKeyDictionary[Work, Call]" = weakref.WeakKeyDictionary()
@@ -40,16 +40,16 @@ def wait(ready: Callable[[], object] | Work, timeout: float | timedelta | None =
     if not (callable(ready) or hasattr(ready, "is_completed")):
         raise TypeError(f"wait takes a function or a Work, not {type(ready).__name__}")
     flag = abort_flag()
-    _check(flag)
+    check(flag)
     is_ready = ready if callable(ready) else _doneness(ready)
     start = time.monotonic()
     while True:
         try:
             done = is_ready()
         except Exception:
-            _check(flag)
+            check(flag)
             raise
-        _check(flag)
+        check(flag)
         if done:
             return
         waited_s = time.monotonic() - start
@@ -67,11 +67,6 @@ def raise_for(outcome: Any) -> None:
         raise WaitTimeout("a wait loop ran out of time, and nothing was aborted")
     if value != 0:
         raise ValueError(f"{value} is no outcome of a wait: 0 is ready, 1 aborted, 2 timed out")
-
-
-def _check(flag: AbortFlag) -> None:
-    if flag.is_set():
-        raise Aborted(flag.reason)
 
 
 def _doneness(work: Any) -> Callable[[], bool]:

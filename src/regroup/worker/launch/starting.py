@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
+
 from regroup.core.wire import messages as m
 from regroup.torch_compat.notes import notes
 from regroup.worker.launch import script, streams
@@ -74,7 +76,8 @@ def _exec(
 ) -> NoReturn:
     """A Python that starts in this environment attaches a probe, through our sitecustomize."""
     paths = [_SITE, environment["PYTHONPATH"]] if "PYTHONPATH" in environment else [_SITE]
-    environment |= {"PYTHONPATH": os.pathsep.join(paths), probe.CONTACT: contact.encode()}
+    environment["PYTHONPATH"] = os.pathsep.join(paths)
+    environment[probe.CONTACT] = msgspec.json.encode(contact).decode()
     for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them; exec would keep that.
         signal.signal(signum, signal.SIG_DFL)
     try:

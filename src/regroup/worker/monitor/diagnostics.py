@@ -3,6 +3,8 @@
 import sys
 import time
 
+from msgspec.structs import replace
+
 from regroup import torch_compat
 from regroup.core.diagnosis.evidence import Diagnostics, Raised
 from regroup.core.diagnosis.wait_snapshot import WaitSnapshot
@@ -44,11 +46,8 @@ class Observer:
         collectives = notes.collectives
         if notes.began_group:
             collectives += torch_compat.groups.count_collectives()
-        diagnostics = Diagnostics(
-            own=end.own,
-            raised=end.raised,
-            ended_at=end.ended_at,
-            status=end.status,
+        diagnostics = replace(
+            end,
             left_at=notes.left_at,
             aborted=notes.aborted,
             collectives=collectives,

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple, NoReturn
 
+import msgspec
+
 from regroup import torch_compat
 from regroup.core import config
 from regroup.core.errors import Aborted, InjectedFault
@@ -47,14 +49,6 @@ class Contact(NamedTuple):
     worker: int
     pid: int  # The rank's own process.
     console: bool  # Whether its stderr is the launcher's.
-
-    def encode(self) -> str:
-        return f"{self.address} {self.worker} {self.pid} {int(self.console)}"
-
-    @classmethod
-    def decode(cls, text: str) -> "Contact":
-        address, worker, pid, console = text.split()
-        return cls(address, int(worker), int(pid), console == "1")
 
 
 class Probe:
@@ -325,4 +319,4 @@ def current() -> Probe | None:
 def attach_cold() -> None:
     """In a new interpreter, before its script."""
     with contextlib.suppress(OSError):  # The attempt may be over.
-        Probe(Contact.decode(os.environ.pop(CONTACT)), warm=False)
+        Probe(msgspec.json.decode(os.environ.pop(CONTACT), type=Contact), warm=False)

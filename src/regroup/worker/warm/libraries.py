@@ -10,7 +10,7 @@ import copy
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -195,6 +195,14 @@ def import_library(name: str, *companions: str) -> Library:
     }
     written = {key: value for key, value in os.environ.items() if environment.get(key) != value}
     return Library(name, modules, environment, read, written, list(sys.path))
+
+
+def set_environment(wanted: Mapping[bytes, bytes | None]) -> None:
+    for key in wanted.keys() | os.environb.keys():
+        if (value := wanted.get(key)) is None:
+            os.environb.pop(key, None)
+        else:
+            os.environb[key] = value
 
 
 @contextlib.contextmanager

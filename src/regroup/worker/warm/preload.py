@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from regroup import torch_compat
 from regroup.core.text import error_line
-from regroup.worker.warm.libraries import Libraries, import_library
+from regroup.worker.warm.libraries import Libraries, import_library, set_environment
 
 
 class Unloadable(Exception):
@@ -20,7 +20,7 @@ class Unloadable(Exception):
 
 def load(names: Sequence[str], ours: Sequence[str]) -> Libraries:
     """Import numpy if it is there, torch with `ours`, and then `names`."""
-    environment = dict(os.environ)
+    environment = dict(os.environb)
     gc.disable()  # It would walk the growing heap again and again, and free next to nothing.
     loaded = []
     with contextlib.suppress(ImportError):
@@ -43,9 +43,7 @@ def load(names: Sequence[str], ours: Sequence[str]) -> Libraries:
                 2,
             ) from error
         cold_reason = cold_reason or _spoilt(name)
-    for variable in os.environ.keys() - environment.keys():
-        del os.environ[variable]
-    os.environ.update(environment)
+    set_environment(environment)
     tempfile.tempdir = None
     libraries = Libraries(loaded)
     libraries.cold_reason = cold_reason

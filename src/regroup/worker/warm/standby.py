@@ -25,7 +25,7 @@ from regroup.process import pages
 from regroup.process.channel import Channel
 from regroup.worker.monitor import errors
 from regroup.worker.warm import imports
-from regroup.worker.warm.libraries import Libraries, Library, import_library
+from regroup.worker.warm.libraries import Libraries, Library, import_library, set_environment
 
 _PER_ATTEMPT = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
 _NEVER_HIDDEN = {*sys.stdlib_module_names, "regroup"}
@@ -118,11 +118,11 @@ class Standby:
 
         ours = {os.fsencode(name): None for name in cuda.variables()}
         theirs = {os.fsencode(name): os.fsencode(value) for name, value in like.variables.items()}
-        _set_environment({**self._environment, **ours, **theirs})
+        set_environment({**self._environment, **ours, **theirs})
         try:
             cuda.make_contexts(like.devices, check)
         finally:
-            _set_environment(dict(self._environment))
+            set_environment(self._environment)
 
     def _preimport(self, recorded: RecordedImport) -> str:
         """Returns why this worker is no longer like a cold one, if it is not."""
@@ -177,7 +177,7 @@ class Standby:
     @contextlib.contextmanager
     def _set_up(self, setting: Setting) -> Iterator[None]:
         argv, path, folder = list(sys.argv), list(sys.path), os.getcwd()
-        _set_environment({**self._environment, **setting.environment})
+        set_environment({**self._environment, **setting.environment})
         sys.argv[:], sys.path[:] = map(os.fsdecode, setting.argv), map(os.fsdecode, setting.path)
         cpus, streams = os.sched_getaffinity(0), {fd: os.dup(fd) for fd in (1, 2)}
         gc.disable()
@@ -200,15 +200,7 @@ class Standby:
             os.sched_setaffinity(0, cpus)
             os.chdir(folder)
             sys.argv[:], sys.path[:] = argv, path
-            _set_environment(dict(self._environment))
-
-
-def _set_environment(wanted: dict[bytes, bytes | None]) -> None:
-    for key in wanted.keys() | os.environb.keys():
-        if (value := wanted.get(key)) is None:
-            os.environb.pop(key, None)
-        else:
-            os.environb[key] = value
+            set_environment(self._environment)
 
 
 def _changes(variable: str) -> str:
