@@ -4,13 +4,15 @@ Each group has a thread named gloo_tcp_loop that waits on an epoll descriptor, a
 registered there are the group's and no one else's.
 """
 
+import atexit
 import contextlib
+import ctypes
 import os
 import re
 import socket
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -26,6 +28,8 @@ _LOOP = b"gloo_tcp_loop"
 MAY_BE_UNNAMED = torch.__version__ < "2.13"
 BUILDER = "group_builder"  # The threads that a builder starts inherit its name.
 _epolls: dict[str, int] = {}  # By thread.
+_Handler = ctypes.CFUNCTYPE(None)
+_terminate_handlers: list[object] = []
 
 
 def threads() -> set[str]:
@@ -80,6 +84,29 @@ def note_epolls(among: set[str]) -> None:
     for thread in among:
         _epolls.pop(thread, None)
         _epoll_of(thread)
+
+
+def before_terminate(last_words: Callable[[], None]) -> None:
+    """Gloo answers a message of the wrong size with an exception that nothing catches, on one of
+    its own threads, and the flight recorder would go with the process. `std::terminate` runs in
+    ordinary context, unlike a handler for the SIGABRT that follows it, so Python can run there.
+    """
+    if _terminate_handlers:
+        return
+    with contextlib.suppress(OSError, AttributeError):
+        set_terminate = ctypes.CDLL("libstdc++.so.6")._ZSt13set_terminatePFvvE
+        set_terminate.argtypes, set_terminate.restype = [_Handler], _Handler
+
+        def handle() -> None:
+            with contextlib.suppress(BaseException):
+                if b"gloo" in Path("/proc/thread-self/comm").read_bytes():
+                    last_words()
+            previous()
+
+        _terminate_handlers.append(_Handler(handle))
+        previous = set_terminate(_terminate_handlers[0])
+        atexit.register(set_terminate, previous)  # Python cannot be called once it finalises.
+        os.register_at_fork(after_in_child=lambda: set_terminate(previous))
 
 
 def _sockets(among: Iterable[str]) -> list[tuple[int, int]]:

@@ -17,7 +17,6 @@ from regroup.worker.warm.standby import Standby
 _WITH_TORCH = (
     "regroup.torch_compat.forks",
     "regroup.torch_compat.server",
-    "regroup.torch_compat.terminate",
     "regroup.worker.restart",
     "regroup.state.loop",
 )

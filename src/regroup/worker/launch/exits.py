@@ -1,7 +1,8 @@
-"""The end of the script: telling the agent at once, and leaving quickly after a failure."""
+"""The script's end or crash: telling the agent at once, and leaving quickly after a failure."""
 
 import atexit
 import contextlib
+import faulthandler
 import functools
 import gc
 import io
@@ -12,7 +13,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from regroup.process.linux import libc
+from regroup.process import linux
+from regroup.process.signals import DUMP_STACKS
 from regroup.torch_compat import private
 from regroup.torch_compat.notes import notes
 from regroup.worker.monitor import errors
@@ -49,6 +51,22 @@ def watch(listener: Listener, quiet: bool) -> None:
         sys.excepthook = _excepthook
     # This runs as soon as `__main__` is done, before the wait for other threads.
     threading._register_atexit(_main_is_done)  # type: ignore[attr-defined]
+
+
+def catch_crashes() -> int:
+    """Returns the file to which a fatal signal, or the agent's request, has the stacks written."""
+    dumps, pid, enable = linux.memfd("regroup-stacks"), os.getpid(), faulthandler.enable
+    enable(dumps)
+    faulthandler.register(DUMP_STACKS, dumps)
+
+    def keep_ours(file: Any = None, *args: Any, **kwargs: Any) -> None:
+        """torch's @record asks for stderr; the verdict puts the stack there, and in the report."""
+        ours = file in (None, sys.stderr) and os.getpid() == pid
+        enable(dumps if ours else file or sys.stderr, *args, **kwargs)
+
+    faulthandler.enable = keep_ours
+    os.register_at_fork(after_in_child=faulthandler.disable)
+    return dumps
 
 
 def script_ended(error: BaseException | None, status: int | None) -> None:
@@ -103,7 +121,7 @@ def _leave() -> None:
             with contextlib.suppress(Exception):
                 file.close()
     _flush(files)
-    libc.fflush(None)
+    linux.libc.fflush(None)
     os._exit(_watch.status)
 
 

@@ -26,7 +26,7 @@ from regroup.process.channel import Channel, connect
 from regroup.process.signals import DUMP_STACKS
 from regroup.torch_compat import aborting, flag
 from regroup.torch_compat.notes import notes
-from regroup.worker.launch import crashes, exits
+from regroup.worker.launch import exits
 from regroup.worker.monitor.diagnostics import Observer
 from regroup.worker.monitor.freeing import Freeing
 from regroup.worker.monitor.interrupt import Interrupter
@@ -62,7 +62,7 @@ class Probe:
         self._main = threading.get_ident()
         self._agent = Channel(connect(contact.address), m.ToProbe)
         self._sending = threading.RLock()
-        self._dumps = crashes.catch()
+        self._dumps = exits.catch_crashes()
         self._observer = Observer(self._own, self._main, self._dumps)
         self._aborted_at: float | None = None
         self._unwinding_told = self._parked = self._dismissed = False
@@ -163,10 +163,10 @@ class Probe:
         return order
 
     def _joining(self) -> None:
-        from regroup.torch_compat import terminate, transfers
+        from regroup.torch_compat import gloo, transfers
 
         transfers.install()
-        terminate.before_gloo_terminates(self._last_words)
+        gloo.before_terminate(self._last_words)
         self.send(m.Joining())
 
     def _script_ended(self, error: BaseException | None, status: int | None) -> None:
