@@ -11,39 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from regroup.torch_compat.after_import import after_import
 
-if TYPE_CHECKING:
-    from regroup.core.errors import Aborted, InjectedFault, StateError, WaitTimeout
-    from regroup.state.data.batches import Batches
-    from regroup.state.loop import State
-    from regroup.torch_compat.aborting import abort
-    from regroup.torch_compat.block import process_group
-    from regroup.torch_compat.flag import AbortFlag, abort_flag
-    from regroup.torch_compat.waiting import raise_for, wait
-    from regroup.worker.identity import attempt, on_rank_zero, run_id
-    from regroup.worker.monitor.interrupt import uninterrupted
-    from regroup.worker.restart import restartable
-
 __version__ = "0.1.0"
-__all__ = [
-    "AbortFlag",
-    "Aborted",
-    "Batches",
-    "InjectedFault",
-    "State",
-    "StateError",
-    "WaitTimeout",
-    "abort",
-    "abort_flag",
-    "attempt",
-    "get_include",
-    "on_rank_zero",
-    "process_group",
-    "raise_for",
-    "restartable",
-    "run_id",
-    "uninterrupted",
-    "wait",
-]
 
 _HOMES = {
     "AbortFlag": "torch_compat.flag",
@@ -65,6 +33,27 @@ _HOMES = {
     "wait": "torch_compat.waiting",
 }
 
+if TYPE_CHECKING:
+    from regroup.core.errors import Aborted as Aborted
+    from regroup.core.errors import InjectedFault as InjectedFault
+    from regroup.core.errors import StateError as StateError
+    from regroup.core.errors import WaitTimeout as WaitTimeout
+    from regroup.state.data.batches import Batches as Batches
+    from regroup.state.loop import State as State
+    from regroup.torch_compat.aborting import abort as abort
+    from regroup.torch_compat.block import process_group as process_group
+    from regroup.torch_compat.flag import AbortFlag as AbortFlag
+    from regroup.torch_compat.flag import abort_flag as abort_flag
+    from regroup.torch_compat.waiting import raise_for as raise_for
+    from regroup.torch_compat.waiting import wait as wait
+    from regroup.worker.identity import attempt as attempt
+    from regroup.worker.identity import on_rank_zero as on_rank_zero
+    from regroup.worker.identity import run_id as run_id
+    from regroup.worker.monitor.interrupt import uninterrupted as uninterrupted
+    from regroup.worker.restart import restartable as restartable
+else:
+    __all__ = sorted([*_HOMES, "get_include"])
+
 
 def get_include() -> str:
     """The folder that holds regroup/abort.h."""
@@ -81,7 +70,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})
 
 
 def _hook_torch() -> None:
