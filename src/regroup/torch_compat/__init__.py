@@ -2,8 +2,8 @@
 
 Some callers must not be the ones to import torch: the probe's thread, which would wait for the
 import lock, and a worker whose script has not imported it yet. They write `torch_compat.cuda`,
-which imports nothing. The template loads the modules below; so does `hooks`, but for `forks` and
-`server`, before it sets `notes.hooked`.
+which imports nothing. The modules below are there once `notes.hooked` is set, but `forks` and
+`server` only in the template and its forks.
 """
 
 from typing import TYPE_CHECKING

@@ -1,9 +1,9 @@
 """From an exception to evidence."""
 
-import os
 import re
 import signal
 import traceback
+from pathlib import Path
 from types import TracebackType
 
 from regroup import torch_compat
@@ -15,10 +15,9 @@ from regroup.core.text import MAX_TRACEBACK, clip, one_line, words_of
 from regroup.torch_compat import flag
 from regroup.torch_compat.notes import notes
 
-_WORKER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OUR_FRAME = re.compile(
-    rf'  File "{re.escape(os.path.dirname(_WORKER[:-1]))}/(worker|torch_compat)/'
-)
+_PACKAGE = str(Path(__file__).parents[2])
+_WORKER = f"{_PACKAGE}/worker/"
+_OUR_FRAME = re.compile(rf'  File "{re.escape(_PACKAGE)}/(worker|torch_compat)/')
 _MAX_CHAIN = 100
 
 

@@ -72,15 +72,11 @@ class StallSampler:
         frames = sys._current_frames()
         main = frames.get(self._main)
         stack = _stack(main)
-        snapshot = (
-            torch_compat.waits.wait_snapshot(self._main, main)
-            if notes.began_group
-            else WaitSnapshot()
-        )
+        snapshot, still = WaitSnapshot(), False
+        if notes.began_group:
+            snapshot = torch_compat.waits.wait_snapshot(self._main, main)
+            still = self._still_s > 0 and torch_compat.waits.activity().mark == self._mark
         waits = snapshot.waits
-        still = (
-            notes.began_group and self._still_s and torch_compat.waits.activity().mark == self._mark
-        )
         if not waits and still and self._is_opaque(main):
             timeout_s = torch_compat.waits.shortest_timeout_s()
             waits = (Wait("opaque", stack[-1].function, timeout_s=timeout_s, self_ending=True),)
@@ -108,10 +104,8 @@ class StallSampler:
         moved, self._mark = mark != self._mark, mark
         main = None if moved else sys._current_frames().get(self._main)
         opaque = self._is_opaque(main)
-        waiting, kept_waiting = (
-            waiting or opaque or torch_compat.waits.may_be_in_nccl(main),
-            kept_waiting or opaque,
-        )
+        waiting = waiting or opaque or torch_compat.waits.may_be_in_nccl(main)
+        kept_waiting = kept_waiting or opaque
         self._still_s = self._still_s + passed_s if waiting and not moved else 0.0
         news: list[m.FromProbe] = []
         if self.is_stalled != (self._still_s >= config.STALL_S):
