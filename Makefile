@@ -7,7 +7,7 @@ CUDA_BIN := .venv-cuda/bin
 # Real cards if there are any, and else the stand-in.
 ON_GPUS := $(if $(wildcard /dev/nvidia[0-9]*),,tests/nccl/standin/fakegpu.py $(CUDA_BIN)/python --)
 
-.PHONY: demo test test-quick test-nccl gpu-check lint bench soak
+.PHONY: demo test test-quick test-newer-torch test-nccl gpu-check lint bench soak
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -29,6 +29,10 @@ test: .venv/ready
 
 test-quick: .venv/ready
 	$(BIN)/pytest --numprocesses 2 --ignore tests/nccl -m 'not slow'
+
+# torch_compat is where torch's private names are. With no GPU, the CUDA build runs it on Gloo.
+test-newer-torch: .venv-cuda/ready
+	$(CUDA_BIN)/pytest --numprocesses 2 tests/torch_compat
 
 test-nccl: .venv-cuda/ready
 	$(ON_GPUS) $(CUDA_BIN)/pytest --numprocesses 2 tests/nccl

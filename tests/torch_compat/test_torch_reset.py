@@ -1,5 +1,6 @@
 """What a restart in place resets, and what it keeps."""
 
+import pytest
 from in_place import START, restart_modes
 
 
@@ -95,6 +96,7 @@ def test_ddp_fsdp_tensor_parallelism_and_compile_work_after_a_restart(jobs):
 
 
 def test_one_tracker_run_on_rank_zero_however_often_the_job_restarts(jobs):
+    pytest.importorskip("tensorboard", reason="only the dev extra has it")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     job = jobs.run(
