@@ -1,8 +1,8 @@
 """Making torch forget a failed attempt, in a process that goes on."""
 
 import contextlib
-import functools
 import gc
+import operator
 import sys
 from typing import Any
 
@@ -29,9 +29,9 @@ CACHES = (
 )
 
 
-def can_be_wiped() -> bool:
+def can_clear_caches() -> bool:
     """Before 2.10, torch has no cache in C++ to be cleared."""
-    return torch.__version__ < "2.10" or not private.lacks("slate")
+    return torch.__version__ < "2.10" or not private.lacks("caches")
 
 
 def end_loaders() -> None:
@@ -58,12 +58,12 @@ def end_loaders() -> None:
                 owners[id(found)]._iterator = None
 
 
-def wipe(retired: list[Any]) -> None:
+def forget_attempt(retired: list[Any]) -> None:
     """`retired` holds the attempt's groups, so that their slow destructors can run aside."""
     for module, path in CACHES:
         if module in sys.modules:
             with contextlib.suppress(AttributeError):  # Not every torch has each of them.
-                functools.reduce(getattr, path.split("."), sys.modules[module])()  # type: ignore[operator]
+                operator.attrgetter(path)(sys.modules[module])()
     if random := sys.modules.get(f"{_TENSOR}._random"):
         random._rng_tracker = None
     gc.collect()

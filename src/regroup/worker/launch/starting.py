@@ -8,11 +8,13 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
+
 from regroup.core.wire import messages as m
 from regroup.torch_compat.notes import notes
 from regroup.worker.launch import script, streams
 from regroup.worker.monitor import probe
-from regroup.worker.warm.imports import Notebook
+from regroup.worker.warm.imports import ImportRecorder
 from regroup.worker.warm.libraries import Libraries, Library
 
 _SITE = str(Path(__file__).with_name("site"))
@@ -57,7 +59,7 @@ def run(
 
     libraries.watch(unfaithful)
     if load.learn:
-        attached.more_news = Notebook(environment).news
+        attached.more_news = ImportRecorder(environment).news
     if start.stdout or start.stderr:
         streams.reopen()
     script.run(load.mode, target, arguments)
@@ -74,7 +76,8 @@ def _exec(
 ) -> NoReturn:
     """A Python that starts in this environment attaches a probe, through our sitecustomize."""
     paths = [_SITE, environment["PYTHONPATH"]] if "PYTHONPATH" in environment else [_SITE]
-    environment |= {"PYTHONPATH": os.pathsep.join(paths), probe.CONTACT: contact.encode()}
+    environment["PYTHONPATH"] = os.pathsep.join(paths)
+    environment[probe.CONTACT] = msgspec.json.encode(contact).decode()
     for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them; exec would keep that.
         signal.signal(signum, signal.SIG_DFL)
     try:

@@ -3,6 +3,9 @@
 import sys
 import time
 
+from msgspec.structs import replace
+
+from regroup import torch_compat
 from regroup.core.diagnosis.evidence import Diagnostics, Raised
 from regroup.core.diagnosis.wait_snapshot import WaitSnapshot
 from regroup.core.wire import messages as m
@@ -14,7 +17,7 @@ from regroup.worker.monitor.stall_sampler import StallSampler
 
 
 class Observer:
-    """One attempt's."""
+    """Gathers the diagnostics of one attempt."""
 
     def __init__(self, own: bool, main_thread: int, dumps: int) -> None:
         self.stall_sampler = StallSampler(main_thread, dumps)
@@ -38,16 +41,13 @@ class Observer:
     def function_failed(self, error: BaseException) -> None:
         self._end = Diagnostics(raised=errors.describe(error, time.monotonic()), status=1)
 
-    def testify(self, deep: bool = False) -> m.Reported:
+    def report(self, deep: bool = False) -> m.Reported:
         end = self._end or Diagnostics(self._own, self._in_flight())
         collectives = notes.collectives
         if notes.began_group:
-            collectives += sys.modules["regroup.torch_compat.groups"].count_collectives()
-        diagnostics = Diagnostics(
-            own=end.own,
-            raised=end.raised,
-            ended_at=end.ended_at,
-            status=end.status,
+            collectives += torch_compat.groups.count_collectives()
+        diagnostics = replace(
+            end,
             left_at=notes.left_at,
             aborted=notes.aborted,
             collectives=collectives,
@@ -60,9 +60,9 @@ class Observer:
         )
         return m.Reported(diagnostics)
 
-    def glance(self) -> list[m.FromProbe]:
+    def sample(self) -> list[m.FromProbe]:
         try:
-            return [*self.stall_sampler.glance(), *self._of_devices()]
+            return [*self.stall_sampler.sample(), *self._of_devices()]
         except Exception as error:
             self._complain(error)
             return []
@@ -71,16 +71,16 @@ class Observer:
         if not notes.hooked or self._end or flag.attempt_ended():
             return []
         news: list[m.FromProbe] = []
-        cuda = sys.modules["regroup.torch_compat.cuda"]
+        cuda = torch_compat.cuda
         if (devices := tuple(cuda.devices())) != self._cards:
             self._cards = devices
             news.append(m.OnDevices(devices, tuple(map(cuda.uuid, devices)), cuda.variables()))
-        error = sys.modules["regroup.torch_compat.device_groups"].error()
+        error = torch_compat.device_groups.error()
         # A script may abort a group itself, which looks like an error, and go on without it.
         fatal = error and (error.nature == "timed-out" or self.stall_sampler.is_stalled)
-        if fatal and not self._group_error:
+        if error and fatal and not self._group_error:
             self._group_error = Raised(error.words, "", error.nature, time.monotonic())
-            news.append(self.testify(deep=True))
+            news.append(self.report(deep=True))
         return news
 
     def _wait_snapshot(self) -> WaitSnapshot | None:

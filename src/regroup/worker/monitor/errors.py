@@ -1,12 +1,12 @@
 """From an exception to evidence."""
 
-import os
 import re
 import signal
-import sys
 import traceback
+from pathlib import Path
 from types import TracebackType
 
+from regroup import torch_compat
 from regroup.core.diagnosis import device_faults, stacks
 from regroup.core.diagnosis.device_faults import DeviceFault
 from regroup.core.diagnosis.evidence import Raised, nature_of
@@ -15,10 +15,9 @@ from regroup.core.text import MAX_TRACEBACK, clip, one_line, words_of
 from regroup.torch_compat import flag
 from regroup.torch_compat.notes import notes
 
-_WORKER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OUR_FRAME = re.compile(
-    rf'  File "{re.escape(os.path.dirname(_WORKER[:-1]))}/(worker|torch_compat)/'
-)
+_PACKAGE = str(Path(__file__).parents[2])
+_WORKER = f"{_PACKAGE}/worker/"
+_OUR_FRAME = re.compile(rf'  File "{re.escape(_PACKAGE)}/(worker|torch_compat)/')
 _MAX_CHAIN = 100
 
 
@@ -91,7 +90,7 @@ def _device_fault(chain: list[BaseException]) -> DeviceFault | None:
     """The device is asked: its error may have shown as one of cuBLAS, of NCCL or of a library."""
     if not notes.hooked:
         return None
-    if stuck := device_faults.of_code(sys.modules["regroup.torch_compat.cuda"].error_code()):
+    if stuck := device_faults.of_code(torch_compat.cuda.error_code()):
         return stuck
     kinds = (f"{type(link).__module__}.{type(link).__name__}" for link in chain)
     return "out-of-memory" if "torch.OutOfMemoryError" in kinds else None

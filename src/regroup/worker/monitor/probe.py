@@ -14,6 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple, NoReturn
 
+import msgspec
+
+from regroup import torch_compat
 from regroup.core import config
 from regroup.core.errors import Aborted, InjectedFault
 from regroup.core.node.freeing import Kill
@@ -23,9 +26,9 @@ from regroup.process.channel import Channel, connect
 from regroup.process.signals import DUMP_STACKS
 from regroup.torch_compat import aborting, flag
 from regroup.torch_compat.notes import notes
-from regroup.worker.launch import crashes, exits
+from regroup.worker.launch import exits
 from regroup.worker.monitor.diagnostics import Observer
-from regroup.worker.monitor.freeing import Freeing, comm
+from regroup.worker.monitor.freeing import Freeing
 from regroup.worker.monitor.interrupt import Interrupter
 
 CONTACT = "REGROUP_CONTACT"
@@ -47,14 +50,6 @@ class Contact(NamedTuple):
     pid: int  # The rank's own process.
     console: bool  # Whether its stderr is the launcher's.
 
-    def encode(self) -> str:
-        return f"{self.address} {self.worker} {self.pid} {int(self.console)}"
-
-    @classmethod
-    def decode(cls, text: str) -> "Contact":
-        address, worker, pid, console = text.split()
-        return cls(address, int(worker), int(pid), console == "1")
-
 
 class Probe:
     def __init__(self, contact: Contact, warm: bool) -> None:
@@ -67,7 +62,7 @@ class Probe:
         self._main = threading.get_ident()
         self._agent = Channel(connect(contact.address), m.ToProbe)
         self._sending = threading.RLock()
-        self._dumps = crashes.catch()
+        self._dumps = exits.catch_crashes()
         self._observer = Observer(self._own, self._main, self._dumps)
         self._aborted_at: float | None = None
         self._unwinding_told = self._parked = self._dismissed = False
@@ -86,7 +81,7 @@ class Probe:
         self.send(attached, [flag.page().fd, self._dumps])
         notes.on_joining = self._joining
         notes.on_joined = lambda: self.send(m.Joined())
-        notes.on_abort = lambda: None if self._parked else self.send(self._observer.testify())
+        notes.on_abort = lambda: None if self._parked else self.send(self._observer.report())
         notes.supervised = True
         os.register_at_fork(after_in_child=lambda: setattr(notes, "supervised", False))
         exits.watch(self._script_ended, self.quiet)
@@ -125,7 +120,7 @@ class Probe:
         if flag.abort_flag().is_set() and flag.attempt_ended():
             return False
         self._observer.returned = True
-        self.send(self._observer.testify())
+        self.send(self._observer.report())
         while not self._dismissed and not self._heard:
             if isinstance(self._next_order(), m.Release):
                 return True
@@ -134,7 +129,7 @@ class Probe:
     def await_verdict(self, error: BaseException) -> bool:
         """The function has raised. True if this process is to take part in the next attempt."""
         self._observer.function_failed(error)
-        self.send(self._observer.testify())
+        self.send(self._observer.report())
         while not self._dismissed and not self._heard:
             self._next_order()
         return not self._dismissed and self._heard is not None and self._heard.in_place
@@ -168,28 +163,28 @@ class Probe:
         return order
 
     def _joining(self) -> None:
-        from regroup.torch_compat import terminate, transfers
+        from regroup.torch_compat import gloo, transfers
 
         transfers.install()
-        terminate.before_gloo_terminates(self._last_words)
+        gloo.before_terminate(self._last_words)
         self.send(m.Joining())
 
     def _script_ended(self, error: BaseException | None, status: int | None) -> None:
         if not status and (failure := self._finish_device_work()):
             self._observer.script_ended(failure, 1)
-            self.send(self._observer.testify())
+            self.send(self._observer.report())
             exits.fail()
             return
         self.interrupter.off = True
         self._observer.script_ended(error, status)
         # Peers may go on after a success, and need to know which collectives this rank was in.
-        self.send(self._observer.testify(deep=not status and notes.began_group))
+        self.send(self._observer.report(deep=not status and notes.began_group))
 
     def _finish_device_work(self) -> BaseException | None:
         """A script can end ahead of its collectives. Until they are done, they can hang or fail."""
         try:
-            if notes.hooked and comm("device_groups").live():
-                comm("cuda").drain()
+            if notes.hooked and torch_compat.device_groups.live():
+                torch_compat.cuda.drain()
         except (Aborted, KeyboardInterrupt, RuntimeError) as error:
             self.interrupter.off = True
             return error
@@ -201,7 +196,7 @@ class Probe:
         """While this thread stays, the peers stay in their collective, and can be asked."""
         time.sleep(config.ARRIVALS_S)
         self._observer.transport_broke = True
-        self.send(self._observer.testify(deep=True))
+        self.send(self._observer.report(deep=True))
         deadline = time.monotonic() + config.VERDICT_S
         while not flag.attempt_ended() and time.monotonic() < deadline:
             time.sleep(config.FLAG_POLL_S)
@@ -229,7 +224,7 @@ class Probe:
             elif busy:
                 self._insist()
             else:
-                for news in (*self._observer.glance(), *self.more_news()):
+                for news in (*self._observer.sample(), *self.more_news()):
                     self.send(news)
 
     def _obey(self, order: m.ToProbe) -> None:
@@ -237,7 +232,7 @@ class Probe:
             case m.Ask():
                 if order.deep:
                     self.send(m.Answering())
-                self.send(self._observer.testify(order.deep))
+                self.send(self._observer.report(order.deep))
             case m.Abort():
                 self._abort(order)
             case m.Raise():
@@ -256,10 +251,10 @@ class Probe:
 
     def _abort(self, order: m.Abort) -> None:
         flag.raise_flag(order.reason, ends_attempt=True)
-        if notes.hooked and comm("device_groups").live():
-            comm("spoiled").expect_aborts(order.spoils)
+        if notes.hooked and torch_compat.device_groups.live():
+            torch_compat.spoiled.expect_aborts(order.spoils)
             if order.spoils:
-                comm("spoiled").note_abort()
+                torch_compat.spoiled.note_abort()
             self._freeing = Freeing(self.interrupter, self._main, order.in_place)
         if order.in_place:
             self._freed_at = time.monotonic()
@@ -324,4 +319,4 @@ def current() -> Probe | None:
 def attach_cold() -> None:
     """In a new interpreter, before its script."""
     with contextlib.suppress(OSError):  # The attempt may be over.
-        Probe(Contact.decode(os.environ.pop(CONTACT)), warm=False)
+        Probe(msgspec.json.decode(os.environ.pop(CONTACT), type=Contact), warm=False)

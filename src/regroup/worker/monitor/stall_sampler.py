@@ -1,4 +1,4 @@
-"""The probe's watch over its rank: frequent cheap glances, and a full wait snapshot on demand."""
+"""Samples the rank often and cheaply to find stalls, and takes a full wait snapshot on demand."""
 
 import contextlib
 import os
@@ -8,10 +8,10 @@ import time
 import traceback
 import zlib
 from types import FrameType
-from typing import Any
 
 from msgspec.structs import replace
 
+from regroup import torch_compat
 from regroup.core import config
 from regroup.core.diagnosis import stacks
 from regroup.core.diagnosis.stragglers import Pace
@@ -28,46 +28,37 @@ _DEBUGGERS = {"interaction", "do_wait_suspend", "_do_wait_suspend"}  # pdb and i
 _C10D = "/torch/distributed/distributed_c10d.py"
 
 
-def _waits() -> Any:
-    """Not an import, which would bring torch in from the probe's thread."""
-    return sys.modules["regroup.torch_compat.waits"]
-
-
 class StallSampler:
     def __init__(self, main_thread: int, dumps: int) -> None:
         self._main = main_thread
         self._dumps = dumps
-        self._chance = random.Random()  # Glances at a fixed rate could beat with the steps.
-        self._glanced_at = self.due = time.monotonic()
+        self._jitter = random.Random()  # Samples at a fixed rate could beat with the steps.
+        self._sampled_at = self.due = time.monotonic()
         self._cpu_s = time.process_time()
         self._cpu_share = 0.0
-        self._mark = 0
+        self._mark: object = 0
         self._still_s = 0.0  # For how long the rank has waited with nothing moving.
-        self._told = False
+        self.is_stalled = False  # As the agent was last told.
         self._pace, self._moves = Pace(), 0
 
-    def glance(self) -> list[m.FromProbe]:
+    def sample(self) -> list[m.FromProbe]:
         now, cpu_s, own_s = time.monotonic(), time.process_time(), time.thread_time()
-        passed_s = max(now - self._glanced_at, 1e-6)
+        passed_s = max(now - self._sampled_at, 1e-6)
         if passed_s > config.SAMPLE_S / 2:
             self._cpu_share, self._cpu_s = (cpu_s - self._cpu_s) / passed_s, cpu_s
         if now > self.due + config.SUSPENDED_S:
             passed_s = 0.0
-        self._glanced_at, self.due = now, now + config.MAX_SAMPLE_GAP_S
+        self._sampled_at, self.due = now, now + config.MAX_SAMPLE_GAP_S
         news = self._note(passed_s) if notes.began_group else []
         # The recorder's counters grow with every group that was ever built.
         gap_s = max(
-            config.SAMPLE_S * self._chance.uniform(0.7, 1.3), 400 * (time.thread_time() - own_s)
+            config.SAMPLE_S * self._jitter.uniform(0.7, 1.3), 400 * (time.thread_time() - own_s)
         )
         self.due = now + min(gap_s, config.MAX_SAMPLE_GAP_S)
         return news
 
-    @property
-    def is_stalled(self) -> bool:
-        return self._told
-
     def is_waiting(self) -> bool:
-        return notes.began_group and _waits().glance().waiting
+        return notes.began_group and torch_compat.waits.activity().waiting
 
     def is_lost_in_gloo(self) -> bool:
         """For a rank whose connections are cut: a collective is still under way on the host."""
@@ -81,13 +72,13 @@ class StallSampler:
         frames = sys._current_frames()
         main = frames.get(self._main)
         stack = _stack(main)
-        wait_snapshot = (
-            _waits().wait_snapshot(self._main, main) if notes.began_group else WaitSnapshot()
-        )
-        waits = wait_snapshot.waits
-        still = notes.began_group and self._still_s and _waits().glance().mark == self._mark
+        snapshot, still = WaitSnapshot(), False
+        if notes.began_group:
+            snapshot = torch_compat.waits.wait_snapshot(self._main, main)
+            still = self._still_s > 0 and torch_compat.waits.activity().mark == self._mark
+        waits = snapshot.waits
         if not waits and still and self._is_opaque(main):
-            timeout_s = _waits().shortest_timeout_s()
+            timeout_s = torch_compat.waits.shortest_timeout_s()
             waits = (Wait("opaque", stack[-1].function, timeout_s=timeout_s, self_ending=True),)
         others = [_stack(frame) for thread, frame in frames.items() if thread != self._main]
         # torch also waits inside its own C++, as DDP does; only the plain waits are certain.
@@ -96,10 +87,10 @@ class StallSampler:
         on_collective = any(wait.kind == "collective" for wait in waits)
         alone = len(waits) == 1 and not any(map(_may_communicate, others))
         sure = alone and (plainly or not on_collective)
-        waited_s = self._still_s + time.monotonic() - self._glanced_at
+        waited_s = self._still_s + time.monotonic() - self._sampled_at
         waits = tuple(_complete(wait, waited_s, blocked, sure) for wait in waits)
         return replace(
-            wait_snapshot,
+            snapshot,
             waits=waits if still else (),
             stack=stack,
             loader_stack=self._loader_stack(stack),
@@ -108,22 +99,20 @@ class StallSampler:
         )
 
     def _note(self, passed_s: float) -> list[m.FromProbe]:
-        _waits().sample_devices()
-        mark, waiting, kept_waiting = _waits().glance()
+        torch_compat.waits.sample_devices()
+        mark, waiting, kept_waiting = torch_compat.waits.activity()
         moved, self._mark = mark != self._mark, mark
         main = None if moved else sys._current_frames().get(self._main)
         opaque = self._is_opaque(main)
-        waiting, kept_waiting = (
-            waiting or opaque or _waits().may_be_in_nccl(main),
-            kept_waiting or opaque,
-        )
+        waiting = waiting or opaque or torch_compat.waits.may_be_in_nccl(main)
+        kept_waiting = kept_waiting or opaque
         self._still_s = self._still_s + passed_s if waiting and not moved else 0.0
         news: list[m.FromProbe] = []
-        if self._told != (self._still_s >= config.STALL_S):
-            self._told = not self._told
-            timeout_s = _waits().shortest_timeout_s()
+        if self.is_stalled != (self._still_s >= config.STALL_S):
+            self.is_stalled = not self.is_stalled
+            timeout_s = torch_compat.waits.shortest_timeout_s()
             news.append(
-                m.Stall(self._still_s, timeout_s, _place(main)) if self._told else m.Moving()
+                m.Stall(self._still_s, timeout_s, _place(main)) if self.is_stalled else m.Moving()
             )
         pace = self._pace
         seconds, waited_s = pace.seconds + passed_s, pace.waited_s + passed_s * kept_waiting

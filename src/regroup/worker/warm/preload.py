@@ -7,8 +7,9 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
+from regroup import torch_compat
 from regroup.core.text import error_line
-from regroup.worker.warm.libraries import Libraries, import_library
+from regroup.worker.warm.libraries import Libraries, import_library, set_environment
 
 
 class Unloadable(Exception):
@@ -17,18 +18,15 @@ class Unloadable(Exception):
         self.status = status
 
 
-def load(names: Sequence[str]) -> Libraries:
-    """Import numpy if it is there, torch, and then `names`."""
-    environment = dict(os.environ)
+def load(names: Sequence[str], ours: Sequence[str]) -> Libraries:
+    """Import numpy if it is there, torch with `ours`, and then `names`."""
+    environment = dict(os.environb)
     gc.disable()  # It would walk the growing heap again and again, and free next to nothing.
     loaded = []
     with contextlib.suppress(ImportError):
         loaded.append(import_library("numpy", "numpy.random"))
-    ours = (f"regroup.torch_compat.{name}" for name in ("forks", "server", "terminate"))
     try:
-        loaded.append(
-            import_library("torch", *ours, "regroup.worker.restart", "regroup.state.loop")
-        )
+        loaded.append(import_library("torch", *ours))
     except Exception as error:
         raise Unloadable(
             f"torch cannot be imported by {sys.executable} ({error_line(error)});"
@@ -45,9 +43,7 @@ def load(names: Sequence[str]) -> Libraries:
                 2,
             ) from error
         cold_reason = cold_reason or _spoilt(name)
-    for variable in os.environ.keys() - environment.keys():
-        del os.environ[variable]
-    os.environ.update(environment)
+    set_environment(environment)
     tempfile.tempdir = None
     libraries = Libraries(loaded)
     libraries.cold_reason = cold_reason
@@ -60,7 +56,7 @@ def _spoilt(name: str) -> str:
     """Why forks of this process would be broken, now that `name` is imported."""
     pid = os.fork()
     if pid == 0:
-        os._exit(sys.modules["regroup.torch_compat.forks"].cuda_is_spoilt())
+        os._exit(torch_compat.forks.cuda_is_spoilt())
     if os.waitpid(pid, 0)[1]:
         return f"importing {name} initialises CUDA, which a fork cannot use"
     # Counted after a fork, because OpenBLAS ends its threads for one and can start them again.

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from regroup import torch_compat
 from regroup.core import config
 from regroup.core.wire import messages as m
 from regroup.core.wire.imports import RecordedImport, Setting
@@ -24,7 +25,7 @@ from regroup.process import pages
 from regroup.process.channel import Channel
 from regroup.worker.monitor import errors
 from regroup.worker.warm import imports
-from regroup.worker.warm.libraries import Libraries, Library, import_library
+from regroup.worker.warm.libraries import Libraries, Library, import_library, set_environment
 
 _PER_ATTEMPT = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
 _NEVER_HIDDEN = {*sys.stdlib_module_names, "regroup"}
@@ -36,7 +37,9 @@ _FACTS = {
 
 
 @dataclass(eq=False)
-class Learnt(Library):
+class Preimported(Library):
+    """A library that a standby has imported from a recorded import."""
+
     setting: Setting | None = None
     looked_at: set[str] = field(default_factory=set)  # Of the facts.
     draws: Callable[[], bool] | None = None  # If it used a generator: whether the script has too.
@@ -67,7 +70,7 @@ class Standby:
     def __init__(self, libraries: Libraries) -> None:
         self._libraries = libraries
         self._environment = dict(os.environb)
-        self._studied: set[str] = set()
+        self._tried: set[str] = set()
         self._shown: list[Library] = []
         self._drawn: object = None
 
@@ -77,7 +80,7 @@ class Standby:
         while True:
             if due and not select.select([gate], [], [], 0)[0]:
                 recorded = due.pop(0)
-                if reason := self._study(recorded):
+                if reason := self._preimport(recorded):
                     self._libraries.cold_reason = reason
                     gate.send(m.Unfit(recorded.module, reason))
                     due = []
@@ -91,30 +94,21 @@ class Standby:
             elif isinstance(taken[0], m.OnDevices):
                 self._make_contexts(taken[0])
             elif not self._libraries.cold_reason:
-                due = [
-                    recorded
-                    for recorded in taken[0].imports
-                    if recorded.module not in self._studied
-                ]
+                due = [new for new in taken[0].imports if new.module not in self._tried]
 
     def _prepare(self) -> None:
         """Give this worker random streams of its own."""
-        libraries = self._libraries
-        for library in libraries.hidden:
+        for library in self._libraries.hidden:
             library.modules.copy()  # Counting references copies their pages, now and not later.
-        if forks := libraries.module("regroup.torch_compat.forks"):
-            forks.reseed()
-        if numpy_random := libraries.module("numpy.random"):
+        torch_compat.forks.reseed()
+        if numpy_random := self._libraries.module("numpy.random"):
             numpy_random.seed()
         if process := sys.modules.get("multiprocessing.process"):
             process.current_process().authkey = os.urandom(32)
 
     def _make_contexts(self, like: m.OnDevices) -> None:
         """The driver reads its variables only now, so the script has to come to the same ones."""
-        libraries = self._libraries
-        cuda = libraries.module("regroup.torch_compat.cuda")
-        if cuda is None:
-            return
+        libraries, cuda = self._libraries, torch_compat.cuda
 
         def check() -> None:
             now = cuda.variables()
@@ -124,19 +118,20 @@ class Standby:
 
         ours = {os.fsencode(name): None for name in cuda.variables()}
         theirs = {os.fsencode(name): os.fsencode(value) for name, value in like.variables.items()}
-        _set_environment({**self._environment, **ours, **theirs})
+        set_environment({**self._environment, **ours, **theirs})
         try:
             cuda.make_contexts(like.devices, check)
         finally:
-            _set_environment(dict(self._environment))
+            set_environment(self._environment)
 
-    def _study(self, recorded: RecordedImport) -> str:
+    def _preimport(self, recorded: RecordedImport) -> str:
         """Returns why this worker is no longer like a cold one, if it is not."""
         libraries, reasons = self._libraries, list[str]()
-        self._studied.add(recorded.module)
+        self._tried.add(recorded.module)
         if not self._shown:  # Bring back the earlier imports, to build on.
             last = max(
-                (i for i, x in enumerate(libraries.hidden) if isinstance(x, Learnt)), default=-1
+                (i for i, x in enumerate(libraries.hidden) if isinstance(x, Preimported)),
+                default=-1,
             )
             self._shown, libraries.hidden = (
                 libraries.hidden[: last + 1],
@@ -159,13 +154,15 @@ class Standby:
         if not found.modules:  # It was one of the template's.
             self._shown += shared
             return next(iter(reasons), "")
-        learnt = Learnt(**vars(found), setting=recorded.setting, looked_at=looked_at, output=output)
-        learnt.attributes = _added(sizes)
+        new = Preimported(
+            **vars(found), setting=recorded.setting, looked_at=looked_at, output=output
+        )
+        new.attributes = _added(sizes)
         if self._generators() != drawn:
             self._drawn = self._generators()
-            learnt.draws = lambda: self._generators() != self._drawn
-        self._shown += [*shared, learnt]
-        return next(iter(reasons), "") or _objection(learnt, recorded.setting)
+            new.draws = lambda: self._generators() != self._drawn
+        self._shown += [*shared, new]
+        return next(iter(reasons), "") or _objection(new, recorded.setting)
 
     def _put_away(self) -> None:
         if self._shown:
@@ -180,7 +177,7 @@ class Standby:
     @contextlib.contextmanager
     def _set_up(self, setting: Setting) -> Iterator[None]:
         argv, path, folder = list(sys.argv), list(sys.path), os.getcwd()
-        _set_environment({**self._environment, **setting.environment})
+        set_environment({**self._environment, **setting.environment})
         sys.argv[:], sys.path[:] = map(os.fsdecode, setting.argv), map(os.fsdecode, setting.path)
         cpus, streams = os.sched_getaffinity(0), {fd: os.dup(fd) for fd in (1, 2)}
         gc.disable()
@@ -203,30 +200,22 @@ class Standby:
             os.sched_setaffinity(0, cpus)
             os.chdir(folder)
             sys.argv[:], sys.path[:] = argv, path
-            _set_environment(dict(self._environment))
-
-
-def _set_environment(wanted: dict[bytes, bytes | None]) -> None:
-    for key in wanted.keys() | os.environb.keys():
-        if (value := wanted.get(key)) is None:
-            os.environb.pop(key, None)
-        else:
-            os.environb[key] = value
+            set_environment(self._environment)
 
 
 def _changes(variable: str) -> str:
     return f"its import reads {variable}, which changes between attempts"
 
 
-def _objection(learnt: Learnt, setting: Setting) -> str:
-    files = map(imports.file_of, learnt.modules)
+def _objection(library: Preimported, setting: Setting) -> str:
+    files = map(imports.file_of, library.modules)
     own = (path for path in files if os.path.isabs(path) and not imports.is_installed(path))
     torch = sys.modules.get("torch")
     if path := next(own, None):
         return f"it imports {path}, which is not installed and may be edited"
-    if variable := next((name for name in _PER_ATTEMPT if name in learnt.read), None):
+    if variable := next((name for name in _PER_ATTEMPT if name in library.read), None):
         return _changes(variable)
-    if changed := learnt.looked_at & setting.facts:
+    if changed := library.looked_at & setting.facts:
         return f"its import {_FACTS[min(changed)]}"
     if "logging" in imports.facts():
         return "its import sets up logging"
@@ -276,9 +265,7 @@ def _watching() -> Iterator[tuple[set[str], list[tuple[str, str]]]]:
     divert("stderr")
     vars(logging.root)["hasHandlers"] = has_handlers
     try:
-        with sys.modules["regroup.torch_compat.groups"].noting_looks(
-            lambda: looked_at.add("group")
-        ):
+        with torch_compat.groups.noting_looks(lambda: looked_at.add("group")):
             yield looked_at, output
     finally:
         on.clear()
