@@ -61,6 +61,7 @@ class Machine(Process):
         slept_s = self.clock.now - self.frozen_at
         if self.frozen == 1 and slept_s > config.AGENT_WAKE_S:
             self.behind_s += slept_s
+            self.backlog.insert(0, (self.handle, [e.Suspended()]))
         super().thaw()
 
     def handle(self, event):

@@ -77,6 +77,7 @@ class Agent:
         self._trace = trace
         self._signals = signals
         self._clock = Clock()
+        self._behind_s = 0.0  # As the launcher was last told.
         launcher = Launcher(new_parts(spec, _member(spec, listeners), self._clock.now()))
         self._launcher = launcher
         self._loop = loop = EventLoop()
@@ -116,6 +117,10 @@ class Agent:
 
     def _ask(self, event: e.Event) -> list[a.Action]:
         launcher, now = self._launcher, self._clock.now()
+        if self._clock.behind_s > self._behind_s:
+            self._behind_s = self._clock.behind_s
+            self._loop.events.appendleft(event)
+            event = e.Suspended()
         if isinstance(event, Renewed):
             event = replace(event, at=event.at - self._clock.behind_s)
         before, actions = launcher.parts, launcher.handle(event, now)

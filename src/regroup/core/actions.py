@@ -11,7 +11,7 @@ from regroup.core.wire import messages as m
 from regroup.core.wire import protocol as p
 from regroup.core.wire.peers import PeerMessage
 from regroup.core.wire.record import Record
-from regroup.core.wire.rendezvous import ToClient
+from regroup.core.wire.rendezvous import Entry, ToClient
 from regroup.core.wire.snapshots import Commit, Write
 
 
@@ -184,4 +184,4 @@ Action = (
     | ForSnapshots
     | ToClient
 )
-Output = Action | News | PeerMessage  # Of one of the launcher's parts.
+Output = Action | News | PeerMessage | Entry  # Of one of the launcher's parts.

@@ -17,6 +17,10 @@ class Tick(Record, frozen=True, tag="event.tick"):
     """The launcher's deadline has come."""
 
 
+class Suspended(Record, frozen=True, tag="event.suspended"):
+    """The launcher has not run for a while, and its clock has left that time out."""
+
+
 class Signalled(Record, frozen=True, tag="event.signalled"):
     signum: int
 
@@ -76,6 +80,7 @@ class PeerLost(Record, frozen=True, tag="event.peer-lost"):
 
 Event = (
     Tick
+    | Suspended
     | Signalled
     | FromWorker
     | FromWriter

@@ -6,7 +6,8 @@ same moment. There the launcher has its ranks killed, and a keeper that does not
 timeouts too. In case the launcher is stuck, each keeper also counts down by itself.
 
 Time for which the machine or the job is suspended does not count, or Ctrl-Z would end every job.
-Ranks that wake on a node that has been dropped have no peers, and none of their work is kept.
+A launcher that wakes starts no rank until it has renewed its lease. Ranks that wake on a node that
+has been dropped run until it has read that, and no later attempt resumes from their memory.
 """
 
 import math

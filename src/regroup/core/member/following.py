@@ -1,7 +1,5 @@
 """What a launcher makes of each decision in the job's log."""
 
-import math
-
 from msgspec.structs import replace
 
 from regroup.core import config
@@ -24,6 +22,9 @@ def begin(membership: Membership, summary: r.Summary, now: float) -> Membership:
 
 
 def read(membership: Membership, entry: r.Entry, now: float) -> Step:
+    if membership.lease.woke_at is not None:  # Ranks would start under a fence that is too late.
+        log = replace(membership.log, unread=(*membership.log.unread, entry))
+        return replace(membership, log=log), []
     log = replace(membership.log, read=entry.number + 1, read_at=now, date=entry.date)
     membership, outputs = replace(membership, log=log), list[Output]()
     for short in entry.decisions:
@@ -86,16 +87,12 @@ def _evicted(membership: Membership, now: float) -> Step:
     for fact in membership.outbox.standing:
         if isinstance(fact, p.StopAsked | p.Broken):
             return leaving.finish(membership, leaving.own_end(fact), now)
-    client = membership.client
-    if isinstance(client, Online) and client.renew_at < math.inf:
-        client = replace(client, renew_at=now)
     membership = replace(
         membership.posting(ready=False, standing=(), unsent=()),
         member=s.renamed(membership.member),
         phase=s.Rejoining(now),
         role=None,
-        client=client,
         lease=replace(membership.lease, held=False),
     )
     text = "the job has gone on without this node, which was silent too long"
-    return membership, [Say(text), e.Evicted()]
+    return s.renew_now(membership, now), [Say(text), e.Evicted()]

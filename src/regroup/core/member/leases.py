@@ -27,12 +27,25 @@ def renew(membership: Membership, now: float) -> Step:
     ]
 
 
+def suspended(membership: Membership, now: float) -> Membership:
+    if membership.cluster.alone:
+        return membership
+    return s.renew_now(replace(membership, lease=replace(membership.lease, woke_at=now)), now)
+
+
 def renewed(membership: Membership, event: r.Renewed, now: float) -> Step:
-    held = event.node == membership.name
-    renew_at = now + config.RENEW_EVERY * membership.cluster.node_timeout_s if held else now
-    lease = replace(membership.lease, held=held, renewed_at=now)
-    client = replace(membership.client, renew_at=renew_at)
-    return replace(membership, lease=lease, client=client, complaint=""), [CheckPeers()]
+    lease, log = membership.lease, membership.log
+    if event.node != membership.name or (lease.woke_at is not None and event.at < lease.woke_at):
+        return replace(membership, client=replace(membership.client, renew_at=now)), []
+    renew_at = now + config.RENEW_EVERY * membership.cluster.node_timeout_s
+    membership = replace(
+        membership,
+        lease=replace(lease, held=True, renewed_at=now, woke_at=None),
+        log=replace(log, unread=()),
+        client=replace(membership.client, renew_at=renew_at),
+        complaint="",
+    )
+    return membership, [CheckPeers(), *log.unread]
 
 
 def check(membership: Membership, now: float) -> Step:

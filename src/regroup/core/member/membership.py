@@ -19,7 +19,8 @@ from regroup.core.report import Injection
 from regroup.core.wire import protocol as p
 from regroup.core.wire import rendezvous as r
 
-Input = p.Fact | r.FromClient | e.ClientDied | e.Available | e.StoreBound | Injection | e.Tick
+FromNode = p.Fact | e.Available | e.StoreBound | Injection
+Input = e.Tick | r.FromClient | FromNode | e.ClientDied | e.Suspended
 
 
 def decide(membership: Membership, event: Input, now: float) -> Step:
@@ -58,6 +59,8 @@ def _note(membership: Membership, event: Input, now: float) -> Step:
             return membership, []  # From a client that is about to be replaced.
         case r.Renewed():
             return leases.renewed(membership, event, now)
+        case e.Suspended():
+            return leases.suspended(membership, now), []
         case r.Checked():
             return leases.checked(membership, event, now)
         case r.Entry():
@@ -110,7 +113,7 @@ def _connected(membership: Membership, event: r.Connected, now: float) -> Step:
     due_at = math.inf if membership.cluster.alone else now
     membership = replace(
         membership,
-        log=replace(membership.log, nonce=event.nonce, read_at=now),
+        log=replace(membership.log, nonce=event.nonce, read_at=now, unread=()),
         client=Online(due_at, due_at),
         connections=membership.connections + 1,
         lease=replace(membership.lease, renewed_at=now),

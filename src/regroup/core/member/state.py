@@ -63,11 +63,13 @@ class Log(Record, frozen=True):
     read: int = 0
     read_at: float = 0.0  # When the last entry came, and its date.
     date: float = 0.0
+    unread: tuple[r.Entry, ...] = ()  # Those that wait for the lease to be renewed.
 
 
 class Lease(Record, frozen=True):
     held: bool = False  # Under the member's present name.
     renewed_at: float = 0.0
+    woke_at: float | None = None  # From a suspension, in which the lease may have run out.
     checked_at: float | None = None  # When it last looked at others' leases.
     trust_at: float = -math.inf  # From when a lease that has run out means a lost node.
 
@@ -143,6 +145,13 @@ def start_over(membership: Membership, join_at: float, forsaken: str = "") -> Me
 def renamed(member: Member) -> Member:
     stem, _, count = member.name.partition("+")
     return replace(member, name=f"{stem}+{int(count or 0) + 1}")
+
+
+def renew_now(membership: Membership, now: float) -> Membership:
+    client = membership.client
+    if isinstance(client, Offline) or client.renew_at == math.inf:
+        return membership
+    return replace(membership, client=replace(client, renew_at=now))
 
 
 def check_now(membership: Membership, now: float) -> Membership:
