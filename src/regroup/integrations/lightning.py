@@ -16,8 +16,8 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError(f"this callback needs lightning: {install_extra('lightning')}") from error
 
-from regroup.integrations import cursor
-from regroup.integrations.run import Options, Run, refuse
+from regroup.integrations import sampler
+from regroup.integrations.run import BaseCallback, Run, refuse
 
 _STRATEGIES = (strategies.SingleDeviceStrategy, strategies.DDPStrategy)
 _OTHER_STRATEGIES = (strategies.DeepSpeedStrategy, SingleDeviceXLAStrategy)
@@ -31,7 +31,7 @@ _RESHAPERS = (
 )
 
 
-class RegroupCallback(Options, Callback):
+class RegroupCallback(BaseCallback, Callback):
     """Makes `trainer.fit()` resume from regroup's memory, at the same sample.
 
     `every` is the optimizer steps between snapshots; by default, what costs under 2% of the time.
@@ -70,11 +70,6 @@ class RegroupCallback(Options, Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close()
 
-    def _close(self) -> None:
-        run, self._run = self._run, None
-        if run:
-            run.close()
-
 
 def _obstacle(trainer: Any, module: Any) -> str | None:
     if Trainer not in type(trainer).__mro__:
@@ -90,7 +85,7 @@ def _obstacle(trainer: Any, module: Any) -> str | None:
         "a strategy that spawns or forks": getattr(strategy, "_start_method", "popen") != "popen",
         "manual optimization": not module.automatic_optimization,
         "reload_dataloaders_every_n_epochs above 1": trainer.reload_dataloaders_every_n_epochs > 1,
-        "a second RegroupCallback": sum(isinstance(each, Options) for each in every) > 1,
+        "a second RegroupCallback": sum(isinstance(each, BaseCallback) for each in every) > 1,
     }
     return next((what for what, holds in obstacles.items() if holds), None)
 
@@ -100,25 +95,25 @@ class _Run(Run):
         super().__init__(trainer.world_size)
         self.sums: dict[str, Any] = {}  # What `self.log(on_epoch=True)` had before the restart.
         self._trainer = trainer
-        self._loop = trainer.fit_loop
-        self._plain_load_states = self._loop._load_combined_loader_states
-        self._plain_run_start = self._loop.epoch_loop.on_run_start
+        self._fit_loop = trainer.fit_loop
+        self._plain_load_states = self._fit_loop._load_combined_loader_states
+        self._plain_run_start = self._fit_loop.epoch_loop.on_run_start
         # No hook comes between the making of a loader and of its first iterator, but this call.
-        self.shadow(self._loop, "_load_combined_loader_states", self._loader_made)
-        self.shadow(self._loop.epoch_loop, "on_run_start", self._epoch_begins)
+        self.shadow(self._fit_loop, "_load_combined_loader_states", self._loader_made)
+        self.shadow(self._fit_loop.epoch_loop, "on_run_start", self._epoch_begins)
 
-    def begin(self, options: Options) -> None:
+    def begin(self, callback: BaseCallback) -> None:
         trainer = self._trainer
         if trainer.ckpt_path:
             refuse("ckpt_path (the callback has directory= for that)")
-        if not isinstance(self._loop._data_fetcher, _PrefetchDataFetcher):
+        if not isinstance(self._fit_loop._data_fetcher, _PrefetchDataFetcher):
             refuse("a training_step that takes dataloader_iter")
         parts = {"optimizer": trainer.optimizers[0], "precision": trainer.precision_plugin}
         for at, config in enumerate(trainer.lr_scheduler_configs):
             parts[f"scheduler{at or ''}"] = config.scheduler
-        self.restore(options, model=trainer.strategy.model, **parts)
+        self.restore(callback, model=trainer.strategy.model, **parts)
         if saved := self.saved:
-            _set_progress(self._loop, saved["loop"])
+            _set_progress(self._fit_loop, saved["loop"])
             trainer.should_stop = saved["should_stop"]
             trainer._logger_connector._callback_metrics.update(saved["metrics"])
             for name, holder in self._holders().items():
@@ -126,30 +121,30 @@ class _Run(Run):
                     holder.load_state_dict(state)
             if any(saved["validated"]):
                 trainer.validating = True
-                self._loop.epoch_loop.val_loop.setup_data()
+                self._fit_loop.epoch_loop.val_loop.setup_data()
                 trainer.training = True
                 for loader in itertools.compress(self._validation_loaders(), saved["validated"]):
-                    cursor.start_workers(loader)
+                    sampler.start_workers(loader)
 
     def counters(self) -> dict[str, Any]:
         self.add_saved_sums()
         sums = {
             key: (each.value, getattr(each, "cumulated_batch_size", None))
-            for key, each in self._loop.epoch_loop._results.items()
+            for key, each in self._fit_loop.epoch_loop._results.items()
             if each.is_tensor and each.meta.on_epoch and not each.has_reset
         }
         return {
-            "loop": self._loop.state_dict(),
+            "loop": self._fit_loop.state_dict(),
             "should_stop": bool(self._trainer.should_stop),
             "metrics": dict(self._trainer._logger_connector._callback_metrics),
-            "validated": [cursor.has_workers(each) for each in self._validation_loaders()],
+            "validated": [sampler.has_workers(each) for each in self._validation_loaders()],
             "sums": self.sums | sums,
             "holders": {name: each.state_dict() for name, each in self._holders().items()},
         }
 
     def add_saved_sums(self) -> None:
         """A metric exists only once it has been logged."""
-        results = self._loop.epoch_loop._results
+        results = self._fit_loop.epoch_loop._results
         for key in self.sums.keys() & results.keys():
             (value, count), metric = self.sums.pop(key), results[key]
             value = value.to(metric.value.device)
@@ -161,7 +156,7 @@ class _Run(Run):
                 metric.cumulated_batch_size = metric.cumulated_batch_size + int(count)
 
     def _validation_loaders(self) -> list[Any]:
-        combined = self._loop.epoch_loop.val_loop._combined_loader
+        combined = self._fit_loop.epoch_loop.val_loop._combined_loader
         return [] if combined is None else list(combined.flattened)
 
     def _holders(self) -> dict[str, Any]:
@@ -171,16 +166,16 @@ class _Run(Run):
 
     def _loader_made(self) -> None:
         self._plain_load_states()
-        loaders = self._loop._combined_loader.flattened
-        if obstacle := "several training loaders" if loaders[1:] else cursor.obstacle(loaders[0]):
+        loaders = self._fit_loop._combined_loader.flattened
+        if obstacle := "several training loaders" if loaders[1:] else sampler.obstacle(loaders[0]):
             refuse(obstacle)
-        self.cursor.attach(loaders[0])
+        self.attach(loaders[0])
 
     def _epoch_begins(self, fetcher: Any) -> None:
-        if self.saved and (place := self.saved["place"]):
-            _set_progress(self._loop, self.saved["loop"])  # Again: a new epoch has zeroed it.
+        if self.saved and (position := self.saved["place"]):
+            _set_progress(self._fit_loop, self.saved["loop"])  # Again: a new epoch has zeroed it.
             self.sums = dict(self.saved["sums"])
-            self.cursor.replay(place)
+            self.sampler.load_state_dict(position)
             if self._trainer.current_epoch == 0:  # Lightning makes the later epochs' iterators.
                 iter(fetcher)
         self._plain_run_start(fetcher)
@@ -188,7 +183,7 @@ class _Run(Run):
 
     def _fetching(self, batches: Iterator[Any]) -> Iterator[Any]:
         """on_train_batch_start would be too late: the batch's transfer may draw random numbers."""
-        progress = self._loop.epoch_loop.batch_progress
+        progress = self._fit_loop.epoch_loop.batch_progress
         while fetched := next(batches, None):  # `for` would start the CombinedLoader anew.
             if progress.current.ready % self._trainer.accumulate_grad_batches == 0:
                 self.step_begins(progress.current.ready)

@@ -1,4 +1,4 @@
-"""One call of a library's training loop, with `State.steps` driven from inside it.
+"""One call of a library's training loop, with State's `Loop` driven from inside it.
 
 A snapshot is taken when a step's data has been fetched and nothing has been done with it. The step
 before is over then, with its logging, its evaluation and any end of an epoch, so there is one way
@@ -8,17 +8,18 @@ to resume: fetch that data again, and put the generators back.
 import abc
 import contextlib
 import os
-import sys
-from collections.abc import Callable, Generator
-from typing import Any, NoReturn, cast
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from regroup.core.errors import StateError
-from regroup.integrations.cursor import GENERATORS, Cursor
-from regroup.state.loop import State, check_counts
+from regroup.integrations.sampler import GENERATORS, ResumableSampler
+from regroup.state.loop import Loop, settings_of
 
 
-class Options:
-    """The arguments of both callbacks, which are those of `State.steps`."""
+class BaseCallback:
+    """Takes the arguments of `State.steps`."""
+
+    _run: "Run | None" = None
 
     def __init__(
         self,
@@ -28,9 +29,14 @@ class Options:
         save_every: int | None = None,
         keep: int = 3,
     ) -> None:
-        check_counts(every=every, save_every=save_every, keep=keep)
+        settings_of(every, directory, save_every, keep)  # A bad count is refused now.
         self.options: dict[str, Any] = {"every": every, "save_every": save_every, "keep": keep}
         self.options["directory"] = None if directory is None else os.fspath(directory)
+
+    def _close(self) -> None:
+        run, self._run = self._run, None
+        if run:
+            run.close()
 
 
 def refuse(what: str) -> NoReturn:
@@ -44,14 +50,15 @@ class Run(abc.ABC):
     """It is also the part of the state that holds the library's counters."""
 
     def __init__(self, ranks: int) -> None:
-        self.cursor = Cursor()
+        self.sampler: ResumableSampler
         self.saved: dict[str, Any] | None = None  # From a restore until the loop is back there.
         self._ranks = ranks
         self._generators: Any = None
         self._in_step = False
-        self._steps: Generator[int, bool | None, None]
+        self._loop: Loop
+        self._open_loop = contextlib.ExitStack()
         self._undo = contextlib.ExitStack()
-        self._undo.callback(self.cursor.detach)
+        self._attached = self._undo.enter_context(contextlib.ExitStack())
 
     @abc.abstractmethod
     def counters(self) -> dict[str, Any]: ...
@@ -59,7 +66,7 @@ class Run(abc.ABC):
     def state_dict(self) -> dict[str, Any]:
         if self.saved:
             return self.saved
-        place = self.cursor.state() if self._in_step else None
+        place = self.sampler.state_dict() if self._in_step else None
         return {**self.counters(), "ranks": self._ranks, "place": place}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -70,29 +77,38 @@ class Run(abc.ABC):
             )
         self.saved = state
 
-    def restore(self, options: Options, **parts: Any) -> None:
-        steps = State(**parts, trainer=self).steps(sys.maxsize, **options.options)
-        self._steps = cast("Generator[int, bool | None, None]", steps)
-        self._undo.callback(self._steps.close)
-        if next(self._steps) == 0:
+    def attach(self, loader: Any) -> None:
+        """In place of any earlier loader."""
+        self._attached.close()
+        self.sampler = ResumableSampler(loader)
+        self._attached.callback(self.sampler.detach)
+
+    def restore(self, callback: BaseCallback, **parts: Any) -> None:
+        self._loop = Loop({**parts, "trainer": self})
+        self._undo.callback(delattr, self, "_loop")  # A cycle would keep the model alive.
+        self._undo.enter_context(self._open_loop)
+        self._open_loop.enter_context(self._loop.open(settings_of(**callback.options)))
+        self._loop.begin()
+        if self._loop.step == 0:
             self.saved = None
         self._generators = GENERATORS.state() if self.saved else None
 
     def step_begins(self, batch: int) -> None:
-        self.cursor.move_to(batch)
+        self.sampler.move_to(batch)
         if self._in_step:
-            next(self._steps)
+            self._loop.step_done()
         elif self.saved:
             GENERATORS.load(self._generators)
         self._in_step, self.saved = True, None
+        self._loop.begin_step()
 
     def finish(self, batch: int | None) -> None:
         """`batch` is where a longer run would go on, if that is inside an epoch."""
         if self._in_step:
             self._in_step = batch is not None
-            self.cursor.move_to(batch or 0)
-            with contextlib.suppress(StopIteration):
-                self._steps.send(True)
+            self.sampler.move_to(batch or 0)
+            with self._open_loop:
+                self._loop.step_done(last=True)
 
     def close(self) -> None:
         self._undo.close()

@@ -16,8 +16,8 @@ except ModuleNotFoundError as error:
         f"this callback needs transformers and accelerate: {install_extra('transformers')}"
     ) from error
 
-from regroup.integrations import cursor
-from regroup.integrations.run import Options, Run, refuse
+from regroup.integrations import sampler
+from regroup.integrations.run import BaseCallback, Run, refuse
 
 _OF_STATE = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
@@ -27,7 +27,7 @@ _OF_TRAINER = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos")
 _METHODS = ("_run_epoch", "_evaluate", "_load_rng_state", "get_resumed_dataloader")
 
 
-class RegroupCallback(Options, TrainerCallback):
+class RegroupCallback(BaseCallback, TrainerCallback):
     """Makes `trainer.train()` resume from regroup's memory, at the same sample.
 
     `every` is the optimizer steps between snapshots; by default, what costs under 2% of the time.
@@ -55,11 +55,6 @@ class RegroupCallback(Options, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
 
-    def _close(self) -> None:
-        run, self._run = self._run, None
-        if run:
-            run.close()
-
 
 def _trainer_of(state: Any) -> Any:
     """A callback is not told its trainer, but is called by it."""
@@ -73,7 +68,7 @@ def _trainer_of(state: Any) -> Any:
 
 def _obstacle(trainer: Any, loader: Any) -> str | None:
     kind = trainer.accelerator.distributed_type.value
-    mine = [each for each in trainer.callback_handler.callbacks if isinstance(each, Options)]
+    mine = [each for each in trainer.callback_handler.callbacks if isinstance(each, BaseCallback)]
     obstacles = {
         f"this version of transformers; {install_extra('transformers')}": not all(
             hasattr(trainer, name) for name in (*_METHODS, *_OF_TRAINER)
@@ -91,7 +86,7 @@ def _obstacle(trainer: Any, loader: Any) -> str | None:
         "a second RegroupCallback": len(mine) > 1,
     }
     found = next((what for what, holds in obstacles.items() if holds), None)
-    found = found or cursor.obstacle(getattr(loader, "base_dataloader", loader))
+    found = found or sampler.obstacle(getattr(loader, "base_dataloader", loader))
     if not found and type(loader) is accelerate.data_loader.DataLoaderDispatcher:
         return "dispatch_batches"
     return found
@@ -106,15 +101,15 @@ class _Run(Run):
         self._stopped_early = False
         self._plain_run_epoch = trainer._run_epoch
 
-    def begin(self, options: Options, loader: Any) -> None:
+    def begin(self, callback: BaseCallback, loader: Any) -> None:
         trainer = self._trainer
-        self.cursor.attach(loader)
+        self.attach(loader)
         parts = {"scaler": trainer.accelerator.scaler} if trainer.accelerator.scaler else {}
         parts |= {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
-        self.restore(options, model=trainer.model_wrapped, **parts)
+        self.restore(callback, model=trainer.model_wrapped, **parts)
         self.shadow(trainer, "_run_epoch", self._run_epoch)
         if self.saved:
-            self._take_over(self.saved)
+            self._resume(self.saved)
 
     def batch(self) -> int:
         steps = self._trainer.state.global_step - self._first_step
@@ -141,7 +136,7 @@ class _Run(Run):
         kept = [each for each in every if isinstance(each, ExportableState)]
         return {f"{type(each).__name__}{at}": each for at, each in enumerate(kept)}
 
-    def _take_over(self, saved: dict[str, Any]) -> None:
+    def _resume(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
         if saved["accumulation"] != trainer.args.gradient_accumulation_steps:
             refuse(f"gradient_accumulation_steps other than its saved {saved['accumulation']}")
@@ -155,21 +150,21 @@ class _Run(Run):
         named = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else ()
         for name in saved["evaluated"]:
             if name in named or (not named and trainer.eval_dataset is not None):
-                cursor.start_workers(trainer.get_eval_dataloader(name if named else None))
+                sampler.start_workers(trainer.get_eval_dataloader(name if named else None))
 
-        # The Trainer has settled on epoch 0 by now, so it is walked to ours in silence.
+        # The Trainer has settled on epoch 0 by now, so it is run up to ours with no callbacks.
         handler = trainer.callback_handler
         begin_epoch, evaluate = handler.on_epoch_begin, trainer._evaluate
         epochs = iter(range(trainer.state.num_train_epochs))
-        walking = True
+        skipping = True
 
         def on_epoch_begin(args: Any, state: Any, control: Any) -> Any:
-            nonlocal walking
-            walking = self._is_past(next(epochs))
-            return control if walking else begin_epoch(args, state, control)
+            nonlocal skipping
+            skipping = self._is_past(next(epochs))
+            return control if skipping else begin_epoch(args, state, control)
 
         self.shadow(handler, "on_epoch_begin", on_epoch_begin)
-        self.shadow(trainer, "_evaluate", lambda *a, **k: None if walking else evaluate(*a, **k))
+        self.shadow(trainer, "_evaluate", lambda *a, **k: None if skipping else evaluate(*a, **k))
         self.shadow(trainer, "get_resumed_dataloader", lambda loader, _: loader)
         self.shadow(trainer, "_load_rng_state", lambda _: None)
 
@@ -182,10 +177,10 @@ class _Run(Run):
         if self.saved and self._is_past(epoch):
             return
         try:
-            if self.saved and (place := self.saved["place"]):
-                self.cursor.replay(place)
+            if self.saved and (position := self.saved["place"]):
+                self.sampler.load_state_dict(position)
                 kwargs["resume_from_checkpoint"], kwargs["epochs_trained"] = "", epoch
-                kwargs["steps_trained_in_current_epoch"] = place["batch"]
+                kwargs["steps_trained_in_current_epoch"] = position["batch"]
             else:
                 self._epoch, self._first_step = epoch, trainer.state.global_step
             self._plain_run_epoch(epoch=epoch, **kwargs)

@@ -14,7 +14,7 @@ from regroup.core.snapshot.manifest import Sharing
 from regroup.process import lock
 from regroup.state.capture.taking import Capture, Parts
 from regroup.state.checkpoint import disk
-from regroup.state.voice import say
+from regroup.state.ranks import say
 from regroup.torch_compat import flag, replicas
 
 DEFAULT_SAVE_EVERY = 100  # Steps, since ranks with no agent have no clock in common.

@@ -23,15 +23,14 @@ from regroup.core.drill import faults, trail
 from regroup.core.errors import InjectedFault, StateError
 from regroup.core.text import one_line
 from regroup.core.wire import messages as m
-from regroup.state.capture import tree
+from regroup.state.capture import layout, tree
 from regroup.state.parts.kinds import Part
-from regroup.torch_compat import flag, replicas
+from regroup.torch_compat import flag
 from regroup.worker import identity
 from regroup.worker.monitor import probe
 
 _KEY_DEPTH = 3  # As in `param_groups.0.lr`. What lies deeper shares a digest.
 _NUMBERED_ITEMS = 64
-_MAX_DEPTH = 64
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _TIMINGS = ("_runtime", "_per_second", "_preparation_time")  # In the logs of transformers.
 
@@ -140,7 +139,7 @@ def _leaves(
     value: Any, key: tree.Path, path: tree.Path, depth: int
 ) -> Iterator[tuple[tree.Path, tree.Path, Any]]:
     """Each value with its path, and with as much of that as is to be named if it differs."""
-    if len(path) > _MAX_DEPTH:
+    if len(path) > tree.MAX_DEPTH:
         raise StateError("it holds itself")
     naming = len(key) == len(path) < depth
     if isinstance(value, dict) and value:
@@ -158,17 +157,15 @@ def _leaves(
 
 def _digest(value: Any, path: tree.Path) -> int:
     digest = hashlib.sha256(ascii(path).encode())
-
-    def number(tensor: torch.Tensor, _: tree.Path) -> int:
-        local = (replicas.local_of(tensor) if replicas.is_sharded(tensor) else tensor).detach()
+    encoded, tensors = tree.encode(value, path)
+    for tensor in tensors:
+        local = layout.local(tensor).detach()
         digest.update(f"{local.dtype}{list(local.shape)}".encode())
         if local.numel():
             data = bytearray(local.nbytes)
             torch.frombuffer(data, dtype=local.dtype).view(local.shape).copy_(local)
             digest.update(data)
-        return 0
-
-    digest.update(tree.encode(value, path, number))
+    digest.update(encoded)
     return int.from_bytes(digest.digest()[:8], "big")
 
 

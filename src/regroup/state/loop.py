@@ -1,8 +1,8 @@
-"""`regroup.State`."""
+"""`regroup.State`, and the `Loop` behind it, which the framework callbacks use too."""
 
 import contextlib
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,14 +15,14 @@ from regroup.state.capture.restore import copy_of, restore
 from regroup.state.capture.taking import Capture, Parts
 from regroup.state.checkpoint import disk
 from regroup.state.data import samplers
-from regroup.state.data.position import Position
+from regroup.state.data.epochs import Epochs
 from regroup.state.drilling import Drill
 from regroup.state.parts import gradients
 from regroup.state.parts.choose import parts_of
 from regroup.state.parts.kinds import Generators, Part
 from regroup.state.parts.optimizers import Optimizer
+from regroup.state.ranks import rank_and_size, say
 from regroup.state.supervised import Supervised
-from regroup.state.voice import place, say
 from regroup.worker import identity
 from regroup.worker.monitor import probe
 
@@ -35,6 +35,16 @@ class Settings(NamedTuple):
     directory: Path | None = None
     save_every: int | None = None
     keep: int = 3
+
+
+def settings_of(
+    every: int | None, directory: Directory, save_every: int | None, keep: int
+) -> Settings:
+    for name, count in (("every", every), ("save_every", save_every)):
+        if count is not None:
+            _whole_number(name, count, least=1)
+    _whole_number("keep", keep, least=1)
+    return Settings(every, _absolute(directory), save_every, keep)
 
 
 class _Epoch(Iterator[T]):
@@ -59,39 +69,28 @@ class State:
     """
 
     def __init__(self, **parts: Any) -> None:
-        own = parts_of(parts)
-        self._position = Position([part for part in own if isinstance(part, Optimizer)])
-        self._parts = Parts([*own, Part("_epochs", self._position)])
-        self._parts.all.append(Generators("_generators", self._parts.gpu))  # Loading may draw.
-        Capture(self._parts, Sharing(*place())).survey()  # Refuse now what could not be kept later.
-        self._attempt: int | None = None
-        self._sink: Supervised | Alone
-        self._drill: Drill
-        self._step = 0
-        self._source: Snapshot | None = None  # Of the restore, until the loop is back there.
-        self._begun = self._in_memory = False
-        self._owed = False  # A snapshot could not be taken, and may have been due.
+        self._loop = Loop(parts)
         self._calls: int | None = None  # Of `batches`, in the epoch that is under way.
 
     @property
     def step(self) -> int:
         """How many steps are done."""
-        return self._step
+        return self._loop.step
 
     @property
     def batch(self) -> int:
         """Inside `batches`, the number of the batch within its epoch, from 0."""
-        return self._position.feed(self._calls - 1).taken - 1 if self._calls else 0
+        return self._loop.epochs.loader(self._calls - 1).taken - 1 if self._calls else 0
 
     def restore(self, directory: Directory = None) -> int:
         """Restore now, rather than when the loop begins, and return the step.
 
         What the script changes after this stays. Give the loop's own `directory`.
         """
-        if self._attempt != identity.attempt():
-            with self._loop(Settings(directory=_absolute(directory))):
+        if not self._loop.is_restored:
+            with self._loop.open(Settings(directory=_absolute(directory))):
                 pass
-        return self._step
+        return self._loop.step
 
     def steps(
         self,
@@ -108,8 +107,8 @@ class State:
         default, what costs under 2% of the time. With `directory`, the last `keep` checkpoints are
         kept there, written every `save_every` steps or by default as time goes by, and at the end.
         """
-        check_counts(every=every, save_every=save_every, keep=keep, stop=stop)
-        return self._steps(int(stop), Settings(every, _absolute(directory), save_every, keep))
+        settings = settings_of(every, directory, save_every, keep)
+        return self._steps(_whole_number("stop", stop, least=0), settings)
 
     def epochs(
         self,
@@ -124,8 +123,8 @@ class State:
 
         An epoch is done when the loop asks for the next. The other arguments are those of `steps`.
         """
-        check_counts(every=every, save_every=save_every, keep=keep, stop=stop)
-        return self._epochs(int(stop), Settings(every, _absolute(directory), save_every, keep))
+        settings = settings_of(every, directory, save_every, keep)
+        return self._epochs(_whole_number("stop", stop, least=0), settings)
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
         """Inside `epochs`: the rest of this epoch's batches. Each is a step."""
@@ -138,86 +137,68 @@ class State:
             )
         return _Epoch(self._batches(loader), loader)
 
-    def _steps(self, stop: int, settings: Settings) -> Generator[int, bool | None, None]:
-        with self._loop(settings):
-            self._begin()
-            while self._step < stop:
-                gradients.begin_step()
-                if (yield self._step):  # Sent by a callback, which learns of the end only then.
-                    stop = self._step + 1
-                self._step += 1
-                self._step_done(last=self._step == stop)
+    def _steps(self, stop: int, settings: Settings) -> Iterator[int]:
+        loop = self._loop
+        with loop.open(settings):
+            loop.begin()
+            while loop.step < stop:
+                loop.begin_step()
+                yield loop.step
+                loop.step_done(last=loop.step + 1 == stop)
 
     def _epochs(self, stop: int, settings: Settings) -> Iterator[int]:
-        position, restored = self._position, self._attempt == identity.attempt()
-        with self._loop(settings):
-            if self._step and not position.used and not self._begun:
-                raise StateError(
-                    "the saved state is of a loop over steps, and does not say which epoch it is"
-                    " in; resume it with state.steps, or give another directory"
-                )
-            position.used = True
-            if restored and self._source:
-                self._source = copy_of(self._parts, self._step, *place())
-            self._begin()
+        loop, restored = self._loop, self._loop.is_restored
+        with loop.open(settings):
+            loop.begin_epochs(restored)
             try:
-                while position.epoch < stop:
-                    position.begin_epoch(self._parts)
+                while loop.epochs.epoch < stop:
+                    loop.epochs.begin_epoch(loop.parts)
                     self._calls = 0
-                    yield position.epoch
-                    position.end_epoch()
-                    self._source = None
-                    last = position.epoch == stop
-                    self._owed = not last and self._parts.hide_gradients()
-                    if not self._owed:
-                        self._sink.step_done(self._step, position.epoch, last, wanted=True)
+                    yield loop.epochs.epoch
+                    loop.epoch_done(last=loop.epochs.epoch + 1 == stop)
             finally:
                 self._calls = None
 
     def _batches(self, loader: Iterable[T]) -> Iterator[T]:
         number = self._calls or 0
         self._calls = number + 1
-        if self._source:
-            if number != self._position.open_feed:
-                return
-            # The code at the top of the epoch has run a second time; undo what it did.
-            restore(self._parts, self._source, *place())
-            self._source = None
-        for earlier in self._position.feeds[:number]:
-            earlier.close()
-        feed = self._position.feed(number)
-        feed.open(loader)
-        # A snapshot from between the epochs has to be matched with a loader that it has not seen,
-        # so it is replaced after one step. Sooner, a rank would wait here for a peer's validation.
-        soon = samplers.may_have_state(loader)
-        # So is one by which ranks can learn, while all still train, that their epochs differ.
-        soon |= feed.length != self._sink.length
-        self._sink.length = feed.length
-        for batch in feed:
-            gradients.begin_step()
-            yield batch
-            self._step += 1
-            # A resume then always has a batch to do, and the code after the loop finds its `loss`.
-            self._step_done(may_snapshot=not feed.is_at_end, wanted=soon and feed.taken == 1)
-        feed.close()
+        yield from self._loop.batches(number, loader)
 
-    def _step_done(
-        self, last: bool = False, may_snapshot: bool = True, wanted: bool = False
-    ) -> None:
-        wanted = wanted or self._drill.wants_snapshot(self._step)
-        if not last and self._parts.hide_gradients():
-            self._owed |= wanted or self._sink.is_due(self._step)
-        elif may_snapshot:
-            wanted, self._owed = wanted or self._owed, False
-            self._sink.step_done(self._step, self._position.epoch, last, wanted)
-        self._drill.step_done(self._step)
+
+class Loop:
+    """Restores a State's parts, counts its steps, and has snapshots taken.
+
+    Inside `with loop.open(settings)`, call `begin`, and then `begin_step` and `step_done` around
+    each step.
+    """
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        own = parts_of(parts)
+        self.step = 0  # How many are done.
+        self.epochs = Epochs([part for part in own if isinstance(part, Optimizer)])
+        self.parts = Parts([*own, Part("_epochs", self.epochs)])
+        self.parts.all.append(Generators("_generators", self.parts.gpu))  # Loading may draw.
+        # Refuse now what could not be kept later.
+        Capture(self.parts, Sharing(*rank_and_size())).survey()
+        self._attempt: int | None = None
+        self._sink: Supervised | Alone
+        self._drill: Drill
+        self._source: Snapshot | None = None  # Of the restore, until the loop is back there.
+        self._begun = self._in_memory = False
+        self._owed = False  # A snapshot could not be taken, and may have been due.
+
+    @property
+    def is_restored(self) -> bool:
+        return self._attempt == identity.attempt()
 
     @contextlib.contextmanager
-    def _loop(self, settings: Settings) -> Iterator[None]:
-        fresh = self._attempt != identity.attempt()
+    def open(self, settings: Settings) -> Iterator[None]:
+        """Restores, the first time in each attempt."""
+        fresh = not self.is_restored
         if fresh:
-            supervisor, parts = probe.current(), self._parts
-            self._sink = Supervised(supervisor, parts) if supervisor else Alone(parts, *place())
+            supervisor, parts = probe.current(), self.parts
+            rank, ranks = rank_and_size()
+            self._sink = Supervised(supervisor, parts) if supervisor else Alone(parts, rank, ranks)
             self._drill = Drill(parts.all, getattr(self._sink, "state", None))
         sink = self._sink
         settings = settings._replace(directory=self._drill.directory(settings.directory))
@@ -225,10 +206,10 @@ class State:
             in_memory = sink.open(*settings)
             if fresh:
                 if self._attempt is None:
-                    self._parts.begin()
+                    self.parts.begin()
                 self._resume(in_memory, settings.directory)
                 self._attempt, self._begun = identity.attempt(), False
-                self._drill.resumed(self._step)
+                self._drill.resumed(self.step)
             elif not self._begun and not self._in_memory and settings.directory:
                 self._refuse_newer(settings.directory)
             del in_memory
@@ -238,33 +219,92 @@ class State:
         finally:
             sink.close()
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
         if not self._begun:
             self._begun = True
-            self._sink.begin(self._step, self._position.epoch, self._in_memory)
+            self._sink.begin(self.step, self.epochs.epoch, self._in_memory)
+
+    def begin_step(self) -> None:
+        gradients.begin_step()
+
+    def step_done(
+        self, last: bool = False, may_snapshot: bool = True, wanted: bool = False
+    ) -> None:
+        self.step += 1
+        wanted = wanted or self._drill.wants_snapshot(self.step)
+        if not last and self.parts.hide_gradients():
+            self._owed |= wanted or self._sink.is_due(self.step)
+        elif may_snapshot:
+            wanted, self._owed = wanted or self._owed, False
+            self._sink.step_done(self.step, self.epochs.epoch, last, wanted)
+        self._drill.step_done(self.step)
+
+    def begin_epochs(self, restored_earlier: bool) -> None:
+        """`begin`, for a loop over epochs. What the script changed since `restore` has to stay."""
+        if self.step and not self.epochs.used and not self._begun:
+            raise StateError(
+                "the saved state is of a loop over steps, and does not say which epoch it is"
+                " in; resume it with state.steps, or give another directory"
+            )
+        self.epochs.used = True
+        if restored_earlier and self._source:
+            self._source = copy_of(self.parts, self.step, *rank_and_size())
+        self.begin()
+
+    def batches(self, number: int, loader: Iterable[T]) -> Iterator[T]:
+        """The steps that are left of the epoch's loader with this number."""
+        if self._source:
+            if number != self.epochs.open_loader:
+                return
+            # The code at the top of the epoch has run a second time; undo what it did.
+            restore(self.parts, self._source, *rank_and_size())
+            self._source = None
+        for earlier in self.epochs.loaders[:number]:
+            earlier.close()
+        batches = self.epochs.loader(number)
+        batches.open(loader)
+        # A snapshot from between the epochs has to be matched with a loader that it has not seen,
+        # so it is replaced after one step. Sooner, a rank would wait here for a peer's validation.
+        soon = samplers.may_have_state(loader)
+        # So is one by which ranks can learn, while all still train, that their epochs differ.
+        soon |= batches.length != self._sink.length
+        self._sink.length = batches.length
+        for batch in batches:
+            self.begin_step()
+            yield batch
+            # A resume then always has a batch to do, and the code after the loop finds its `loss`.
+            self.step_done(may_snapshot=not batches.is_at_end, wanted=soon and batches.taken == 1)
+        batches.close()
+
+    def epoch_done(self, last: bool) -> None:
+        self.epochs.end_epoch()
+        self._source = None
+        self._owed = not last and self.parts.hide_gradients()
+        if not self._owed:
+            self._sink.step_done(self.step, self.epochs.epoch, last, wanted=True)
 
     def _refuse_newer(self, directory: Path) -> None:
-        if disk.newest_step(directory) > self._step:
+        if disk.newest_step(directory) > self.step:
             raise StateError(
                 f"{directory} has a newer checkpoint than state.restore() has found; give that"
                 " call the same directory"
             )
 
     def _resume(self, in_memory: Snapshot | None, directory: Path | None) -> None:
-        rank, ranks = place()
+        rank, ranks = rank_and_size()
         on_disk = disk.newest(directory, say) if directory and not in_memory else None
         folder, snapshot = on_disk or (None, in_memory)
-        self._step, self._source, self._in_memory = 0, None, in_memory is not None
-        self._position.load_state_dict({})
+        self.step, self._source, self._in_memory = 0, None, in_memory is not None
+        self.epochs.load_state_dict({})
         if snapshot is None:
             return
         try:
-            lost = restore(self._parts, snapshot, rank, ranks)
+            lost = restore(self.parts, snapshot, rank, ranks)
         except StateError as error:
             words = f"cannot resume from {folder or 'memory'}: {error}"
             raise StateError(words, repeats=error.repeats) from error.__cause__
-        self._step = snapshot.step
-        self._source = None if self._position.open_feed is None else snapshot
+        self.step = snapshot.step
+        self._source = None if self.epochs.open_loader is None else snapshot
         if folder or snapshot.world_size != ranks:
             say(f"resuming from {folder or f'step {snapshot.step} in memory'}")
         if snapshot.world_size != ranks:
@@ -275,12 +315,10 @@ class State:
             )
 
 
-def check_counts(**counts: Any) -> None:
-    for name, count in counts.items():
-        least = int(name != "stop")
-        optional = count is None and name.endswith("every")
-        if not optional and not (hasattr(count, "__index__") and count >= least):
-            raise ValueError(f"{name} must be a whole number, {least} or more, not {count!r}")
+def _whole_number(name: str, count: Any, least: int) -> int:
+    if not (hasattr(count, "__index__") and count >= least):
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {count!r}")
+    return int(count)
 
 
 def _absolute(directory: Directory) -> Path | None:

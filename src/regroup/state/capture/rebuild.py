@@ -2,7 +2,7 @@
 
 import enum
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -19,8 +19,8 @@ class Lazy:
     """Stands for a parameter that has no shape yet."""
 
 
-def decode(encoded: bytes, tensor: Callable[[int], Any]) -> Any:
-    return Decoder(lambda number, _: tensor(number)).decode(encoded, ())
+def decode(encoded: bytes, tensors: Sequence[Any] = ()) -> Any:
+    return Decoder(lambda number, _: tensors[number]).decode(encoded, ())
 
 
 class Decoder:

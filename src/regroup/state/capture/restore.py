@@ -14,6 +14,7 @@ from regroup.state.capture.taking import Capture, Parts, tensor_in
 from regroup.state.parts.kinds import Absent, Buckets, Part, Source, fits
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+_NONE = tree.encode(None)[0]
 
 Needed = list[tuple[TensorInfo, str]]  # Each with the place that it began at.
 
@@ -87,9 +88,6 @@ def _check(
         plans.append((part, saved, needed.copy()))
         needed.clear()
     return plans
-
-
-_NONE = tree.encode(None, (), lambda *_: 0)
 
 
 def _decode(decoder: Decoder, part: Part, manifest: Manifest) -> Any:

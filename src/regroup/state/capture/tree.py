@@ -23,7 +23,6 @@ from regroup.state.parts import generators
 from regroup.torch_compat import sparse
 
 Path = tuple[Any, ...]
-Number = Callable[[torch.Tensor, Path], object]
 Origins = dict[int, tuple[str, Any]]  # By id: the place that an object began at, and the object.
 
 MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -68,13 +67,11 @@ def can_be_refilled(value: Any) -> bool:
     return is_config(value) or bool(generators.kind_of(value)) or has_fields(kind)
 
 
-def encode(state: Any, path: Path, number: Number) -> bytes:
-    """`number` is given each tensor, in the order of the numbers that stand for them."""
+def encode(state: Any, path: Path = ()) -> tuple[bytes, list[torch.Tensor]]:
+    """With its tensors, in the order of the numbers that stand for them."""
     encoder = Encoder()
     encoded = encoder.encode(state, path)
-    for tensor, its_path in encoder.found:
-        number(tensor, its_path)
-    return encoded
+    return encoded, [tensor for tensor, _ in encoder.found]
 
 
 @dataclasses.dataclass(eq=False)

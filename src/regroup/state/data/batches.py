@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from regroup.state.data import samplers
-from regroup.state.data.feed import Feed
+from regroup.state.data.loader import ResumableLoader
 
 
 class Batches:
@@ -29,7 +29,7 @@ class Batches:
             )
         self.epoch = 0
         self._loader = loader
-        self._feed = Feed()
+        self._resumable = ResumableLoader()
         self._begun = False
 
     def __iter__(self) -> "Batches":
@@ -37,28 +37,28 @@ class Batches:
 
     def __next__(self) -> Any:
         while True:
-            resumed = not self._begun and self._feed.is_open
+            resumed = not self._begun and self._resumable.is_open
             if not self._begun:
                 holders = (self._loader.sampler, *samplers.chain(self._loader))
                 for sampler in {id(each): each for each in holders}.values():
                     if hasattr(sampler, "set_epoch"):
                         sampler.set_epoch(self.epoch)
-                self._feed.open(self._loader)
+                self._resumable.open(self._loader)
                 self._begun = True
-            for batch in self._feed:
+            for batch in self._resumable:
                 return batch
-            if not self._feed.taken and not resumed:
+            if not self._resumable.taken and not resumed:
                 raise ValueError("the loader gives no batch: its dataset is smaller than one")
-            self._feed.close()
+            self._resumable.close()
             self.epoch, self._begun = self.epoch + 1, False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "feed": self._feed.state_dict()}
+        return {"epoch": self.epoch, "feed": self._resumable.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self._begun = state["epoch"], False
-        self._feed.load_state_dict(state["feed"] if "feed" in state else _upgraded(state))
-        self._feed.restore_generators(self._loader)
+        self._resumable.load_state_dict(state["feed"] if "feed" in state else _upgraded(state))
+        self._resumable.restore_generators(self._loader)
 
 
 def _upgraded(state: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What State has to know of a loader's samplers."""
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Iterator
@@ -50,7 +51,7 @@ def stride(loader: Any) -> int:
     return int(replicas * (getattr(chain(loader)[0], "batch_size", None) or 1))
 
 
-def can_deal(loader: Any) -> bool:
+def can_split(loader: Any) -> bool:
     """Whether all ranks take turns at one order, which any number of ranks can work out."""
     outer, *inner = chain(loader)
     return (
@@ -60,7 +61,7 @@ def can_deal(loader: Any) -> bool:
     )
 
 
-def deal(loader: Any, seen: int) -> list[list[int]]:
+def split_rest(loader: Any, seen: int) -> list[list[int]]:
     """This rank's batches of an epoch of which all ranks together have had `seen` samples."""
     outer, sampler = chain(loader)[:2]
     whole, ranks = copy.copy(sampler), sampler.num_replicas
@@ -86,49 +87,53 @@ def seeded(loader: Any, seeds: list[int], epoch: int, skip: int) -> Iterator[Any
         return itertools.chain(list(itertools.islice(rest, 1)), rest)
 
 
+def given_generators(loader: Any) -> dict[int, Any]:
+    """The `generator` arguments of the loader and its samplers, by depth."""
+    given = (getattr(holder, "generator", None) for holder in (loader, *chain(loader)))
+    return {depth: each for depth, each in enumerate(given) if each is not None}
+
+
 def may_have_state(loader: Any) -> bool:
     """By classes and arguments alone, so that all ranks answer alike."""
-    given = (getattr(holder, "generator", None) for holder in (loader, *chain(loader)))
-    return any(_own(loader)) or any(generator is not None for generator in given)
+    return any(_own(loader)) or bool(given_generators(loader))
 
 
 def attributes(loader: Any) -> dict[str, bytes]:
     """The plain data of the script's own samplers, which may carry over from epoch to epoch."""
     found = {}
-    for place, holder in _own(loader):
+    for depth, holder in _own(loader):
         for name, value in vars(holder).items():
             if value is getattr(loader, "dataset", ...) or generators.kind_of(value):
                 continue
-            if isinstance(value, list | tuple | dict) and len(value) > _MAX_ITEMS:
-                continue
-            if type(value).__module__ == "numpy" and getattr(value, "size", 0) > _MAX_ITEMS:
-                continue
-            tensors: list[Any] = []
-
-            def number(tensor: torch.Tensor, _: tree.Path, tensors: list[Any] = tensors) -> None:
-                if tensor.numel() > _MAX_ITEMS:
-                    raise TypeError
-                tensors.append((leaves.name_of(tensor.dtype), str(tensor.device), tensor.tolist()))
-
-            try:
-                encoded = tree.encode(value, (), number)
-                found[f"{place}:{name}"] = msgspec.msgpack.encode((encoded, tensors))
-            except (StateError, TypeError):
-                continue  # No plain data.
+            with contextlib.suppress(StateError, TypeError):  # No plain data.
+                if raw := _encode_if_small(value):
+                    found[f"{depth}:{name}"] = raw
     return found
+
+
+def _encode_if_small(value: Any) -> bytes | None:
+    if isinstance(value, list | tuple | dict) and len(value) > _MAX_ITEMS:
+        return None
+    if type(value).__module__ == "numpy" and getattr(value, "size", 0) > _MAX_ITEMS:
+        return None
+    encoded, tensors = tree.encode(value)
+    if any(tensor.numel() > _MAX_ITEMS for tensor in tensors):
+        return None
+    listed = [(leaves.name_of(each.dtype), str(each.device), each.tolist()) for each in tensors]
+    return msgspec.msgpack.encode((encoded, listed))
 
 
 def set_attributes(loader: Any, wanted: dict[str, bytes]) -> None:
     holders = dict(_own(loader))
     for key, raw in wanted.items():
-        place, _, name = key.partition(":")
+        depth, _, name = key.partition(":")
         encoded, listed = msgspec.msgpack.decode(raw)
         tensors = [torch.tensor(x, dtype=leaves.dtype_named(d), device=at) for d, at, x in listed]
-        if int(place) in holders:
-            vars(holders[int(place)])[name] = rebuild.decode(encoded, tensors.__getitem__)
+        if int(depth) in holders:
+            vars(holders[int(depth)])[name] = rebuild.decode(encoded, tensors)
 
 
 def _own(loader: Any) -> Iterator[tuple[int, Any]]:
-    for place, holder in enumerate(chain(loader)):
+    for depth, holder in enumerate(chain(loader)):
         if hasattr(holder, "__dict__") and not type(holder).__module__.startswith("torch.utils"):
-            yield place, holder
+            yield depth, holder

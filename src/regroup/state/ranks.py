@@ -8,12 +8,11 @@ from regroup.torch_compat import replicas
 from regroup.worker.monitor import probe
 
 
-def place() -> tuple[int, int]:
-    """This rank and the world's size."""
+def rank_and_size() -> tuple[int, int]:
     launched = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     return launched if probe.current() else replicas.place() or launched
 
 
 def say(text: str, on_any_rank: bool = False) -> None:
-    if on_any_rank or place()[0] == 0:
+    if on_any_rank or rank_and_size()[0] == 0:
         print(f"regroup: {plain(text)}", file=sys.stderr)

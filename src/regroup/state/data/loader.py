@@ -1,4 +1,4 @@
-"""A loader's place and all else that decides its batches, from epoch to epoch."""
+"""A loader's position and all else that decides its batches, from epoch to epoch."""
 
 import contextlib
 import dataclasses
@@ -8,13 +8,11 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from regroup.state.data import draws, epoch, samplers
-from regroup.state.data.draws import Draws, States
-from regroup.state.data.epoch import Indexed, Indices, Place
-from regroup.state.data.loader_workers import WorkerHooks
+from regroup.state.data import samplers
+from regroup.state.data.cursor import Cursor, Position, States, preserving, set_states, states_of
+from regroup.state.data.workers import LoaderCopy
 from regroup.state.parts import generators
-from regroup.state.voice import place as rank_and_size
-from regroup.state.voice import say
+from regroup.state.ranks import rank_and_size, say
 from regroup.torch_compat import replicas
 from regroup.worker import identity
 
@@ -25,39 +23,38 @@ class _Known:
 
     attributes: States  # Of its samplers, as this process first saw them.
     attempt: int  # In which it was last used.
-    feed: int  # By which.
+    user: int  # The id of the ResumableLoader that used it then.
 
 
 _known: dict[int, _Known] = {}
 _say_once = functools.cache(say)
 
 
-class Feed:
+class ResumableLoader(Iterator[Any]):
     """`open` begins an epoch, or goes on with the one that was loaded. Then call `next`."""
 
     def __init__(self) -> None:
         self._saved: dict[str, Any] | None = None
         self._loader: Any = None
-        self._indexed: Indexed | None = None
-        self._place: Place | None = None
+        self._copy: LoaderCopy | None = None  # None if skipping a batch means loading it.
+        self._position: Position | None = None
         self._batches: Iterator[Any] | None = None
         self._source: Any = None
-        self._skip = 0
-        self._resumed = self._restored = self._had_workers = False
-        self._own: dict[str, Any] = {}  # Generators.
-        self._holders: list[Any] = []
-        self._first: States = {}
-        self._before: States = {}  # The samplers' attributes when the epoch began.
+        self._restored = self._had_workers = False
+        self._own: dict[str, Any] = {}  # The generators that the loader can reach.
+        self._samplers: list[Any] = []
+        self._first: States = {}  # The samplers' attributes as first seen.
+        self._before: States = {}  # The same when the epoch began.
         self._carried: States = {}  # Those that going through an epoch has changed.
-        self._born: dict[str, int] = {}  # A checksum of each of both as first seen, or -1.
+        self._born: dict[str, int] = {}  # A checksum of each generator and attribute, or -1.
 
     @property
     def taken(self) -> int:
-        return self._place.taken if self._place else 0
+        return self._position.taken if self._position else 0
 
     @property
     def is_open(self) -> bool:
-        return bool(self._saved["place"] if self._saved else self._place)
+        return bool(self._saved["place"] if self._saved else self._position)
 
     @property
     def length(self) -> int | None:
@@ -72,85 +69,80 @@ class Feed:
         saved, self._saved = self._saved, None
         known = _known.get(id(loader))
         outlived = known is not None and known.attempt != identity.attempt()
-        returned = known and known.feed == id(self) and loader is not self._loader and not outlived
+        returned = known and known.user == id(self) and loader is not self._loader and not outlived
         if returned and self._loader is not None and samplers.may_have_state(loader):
             _say_once(
                 "the loader changes from epoch to epoch, and only the last one's generators and"
                 " samplers are kept; after a resume another's order may differ"
             )
-        self._meet(loader)
-        self._place, self._batches, self._source = Place(), None, _source_of(loader)
-        self._skip, self._resumed = 0, False
-        self._had_workers = bool(self._indexed and self._indexed.has_workers)
+        self._inspect(loader)
+        self._position, self._batches, self._source = Position(), None, _source_of(loader)
+        self._had_workers = bool(self._copy and self._copy.has_workers)
         if saved and (saved["rank"], saved["ranks"]) == rank_and_size():
-            self._take_over(saved, outlived)
+            self._restore_samplers(saved, outlived)
         if saved and saved["place"]:
-            self._go_on(saved)
+            self._resume_epoch(saved)
 
     def close(self) -> None:
         if self._saved:  # The script has not come back to it in this epoch.
             self._saved["place"] = None
-        if self._place:
+        if self._position:
             after = samplers.attributes(self._loader)
             moved = {name for name in after if after[name] != self._before.get(name)}
             self._carried = {name: after[name] for name in after.keys() & {*moved, *self._carried}}
-            self._had_workers = bool(self._indexed and self._indexed.has_workers)
-        self._place = self._batches = None
-
-    def __iter__(self) -> "Feed":
-        return self
+            self._had_workers = bool(self._copy and self._copy.has_workers)
+        self._position = self._batches = None
 
     def __next__(self) -> Any:
-        assert self._place
+        assert self._position
         if self._batches is None:
-            self._batches = self._start(self._place)
-        self._place.taken += 1  # Also for an error, after which a script may go on.
+            self._batches = self._start(self._position)
+        self._position.taken += 1  # Also for an error, after which a script may go on.
         try:
             return next(self._batches)
         except StopIteration:
-            self._place.taken -= 1
+            self._position.taken -= 1
             raise
         finally:
-            self._place.orders.pop(self._place.taken - 1, None)
+            self._position.orders.pop(self._position.taken - 1, None)
 
     def state_dict(self) -> dict[str, Any]:
         if self._saved or self._loader is None:
             return self._saved or {}
         rank, ranks = rank_and_size()
         began = {name: raw for name, raw in self._before.items() if raw != self._first.get(name)}
-        indexed = self._indexed
         return {
             "ranks": ranks,
             "rank": rank,
             "stride": samplers.stride(self._loader),
             "length": _length(self._loader),
-            "place": self._place and vars(self._place),
-            "generators": draws.states_of(self._own),
-            "attributes": began if self._place else self._carried,
+            "place": self._position and vars(self._position),
+            "generators": states_of(self._own),
+            "attributes": began if self._position else self._carried,
             "carried": tuple(self._carried),
             "born": self._born,
-            "workers": indexed.workers if indexed else {},
+            "workers": self._copy.workers if self._copy else {},
             "worker_count": getattr(self._loader, "num_workers", 0),
             "had_workers": self._had_workers,
-            "seeding": indexed.indices.seeding if indexed else {},
+            "seeding": self._copy.sampler.seeding if self._copy else {},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """It takes effect at `open`, when the loader is known."""
         self._saved, self._restored = state or None, False
-        self._place = self._batches = self._indexed = self._loader = None
-        self._own, self._holders, self._carried, self._born = {}, [], {}, {}
+        self._position = self._batches = self._copy = self._loader = None
+        self._own, self._samplers, self._carried, self._born = {}, [], {}, {}
 
     def restore_generators(self, loader: Any) -> None:
         """Ahead of `open`, where the loader is known: the script may draw from them too."""
         saved = self._saved
         if saved and (saved["rank"], saved["ranks"]) == rank_and_size():
-            draws.set_states(generators.reachable(_roots(loader)), saved["generators"])
+            set_states(generators.reachable(_roots(loader)), saved["generators"])
             self._restored = True
 
-    def _meet(self, loader: Any) -> None:
-        known, holders = self._own, self._holders
-        self._holders = samplers.chain(loader)
+    def _inspect(self, loader: Any) -> None:
+        known, old_samplers = self._own, self._samplers
+        self._samplers = samplers.chain(loader)
         self._own = generators.reachable(_roots(loader))
         self._before = samplers.attributes(loader)
         self._first = _known.get(id(loader), _Known(self._before, 0, 0)).attributes
@@ -158,26 +150,25 @@ class Feed:
             if id(loader) not in _known:
                 weakref.finalize(loader, _known.pop, id(loader), None)
             _known[id(loader)] = _Known(self._first, identity.attempt(), id(self))
-        for name, raw in (draws.states_of(self._own) | self._before).items():
+        for name, raw in (states_of(self._own) | self._before).items():
             self._born.setdefault(name, zlib.crc32(raw))
         # What the script makes anew for each epoch has nothing to carry over.
         renewed = {name for name in known if self._own.get(name) is not known[name]}
-        for place, (old, new) in enumerate(zip(holders, self._holders, strict=False)):
-            renewed |= {
-                name for name in self._born if name.startswith(f"{place}:") and old is not new
-            }
+        for depth, (old, new) in enumerate(zip(old_samplers, self._samplers, strict=False)):
+            if old is not new:
+                renewed |= {name for name in self._born if name.startswith(f"{depth}:")}
         self._born |= dict.fromkeys(renewed, -1)
-        lasting = self._indexed and loader is self._loader and loader.persistent_workers
+        lasting = self._copy and loader is self._loader and loader.persistent_workers
         if not lasting:
-            self._indexed = _indexed(loader) if samplers.can_skip(loader) else None
+            self._copy = LoaderCopy(loader) if samplers.can_skip(loader) else None
         self._loader = loader
 
-    def _take_over(self, saved: dict[str, Any], outlived: bool) -> None:
+    def _restore_samplers(self, saved: dict[str, Any], outlived: bool) -> None:
         states, attributes = saved["generators"], saved["attributes"]
         if saved["place"]:
             attributes = self._first | attributes
         else:  # The script has begun this epoch since, and what it has set up for that stays.
-            now = draws.states_of(self._own) | self._before
+            now = states_of(self._own) | self._before
             born = {name: crc for name, crc in saved["born"].items() if crc != -1 and name in now}
             fit = {name for name in born if outlived or born[name] == zlib.crc32(now[name])}
             fit |= attributes.keys() - now.keys()
@@ -190,30 +181,27 @@ class Feed:
         self._carried = {
             name: self._before[name] for name in saved["carried"] if name in self._before
         }
-        draws.set_states(self._own, {} if self._restored else states)
+        set_states(self._own, {} if self._restored else states)
         lasting = saved["place"] or saved["had_workers"]
-        if self._indexed and lasting and saved["worker_count"] == self._loader.num_workers:
-            self._indexed.workers, self._indexed.indices.seeding = (
-                saved["workers"],
-                saved["seeding"],
-            )
+        if self._copy and lasting and saved["worker_count"] == self._loader.num_workers:
+            self._copy.workers, self._copy.sampler.seeding = saved["workers"], saved["seeding"]
             self._had_workers = saved["had_workers"] and self._loader.persistent_workers
 
-    def _go_on(self, saved: dict[str, Any]) -> None:
-        loader, old = self._loader, Place(**saved["place"])
+    def _resume_epoch(self, saved: dict[str, Any]) -> None:
+        loader, old = self._loader, Position(**saved["place"])
         stride, length = samplers.stride(loader), _length(loader)
         same = (saved["rank"], saved["ranks"], saved["stride"]) == (*rank_and_size(), stride)
         samples = (old.seen or 0) + old.taken * saved["stride"]
         if same:
-            place = old
-        elif samplers.can_deal(loader):
-            place = Place(seen=samples)
+            position = old
+        elif samplers.can_split(loader):
+            position = Position(seen=samples)
         elif old.seeds is not None:
-            place = Place(samples // stride, seeds=old.seeds)
+            position = Position(samples // stride, seeds=old.seeds)
         else:
-            place = Place(samples // stride)
+            position = Position(samples // stride)
             if saved["length"] and length is not None:
-                place.taken = old.taken * length // saved["length"]
+                position.taken = old.taken * length // saved["length"]
             say(
                 "the number of ranks or the batch size has changed, and only a DistributedSampler"
                 " can deal out the rest of an epoch anew; this epoch may repeat or miss samples"
@@ -223,43 +211,29 @@ class Feed:
                 f"an epoch now has {length} batches, not {saved['length']}; a schedule that counts"
                 " steps will not end where it did"
             )
-        if place.seen is not None:
-            self._source = samplers.deal(loader, place.seen)
-        elif place.seeds is not None:
-            self._source = samplers.seeded(loader, place.seeds[1:], place.seeds[0], 0)
-        if not self._indexed and self._source is not loader:
+        if position.seen is not None:
+            self._source = samplers.split_rest(loader, position.seen)
+        elif position.seeds is not None:
+            self._source = samplers.seeded(loader, position.seeds[1:], position.seeds[0], 0)
+        if not self._copy and self._source is not loader:
             self._source = replicas.loader_with(loader, {"batch_sampler": self._source})
-        if not self._indexed and getattr(loader, "persistent_workers", False):
+        if not self._copy and getattr(loader, "persistent_workers", False):
             _say_once("random draws in this loader's persistent workers may differ after a resume")
-        self._place, self._skip, self._resumed = place, place.taken, same and place.begun
+        self._position = position
 
-    def _start(self, place: Place) -> Iterator[Any]:
-        noting, indexed = Draws(self._own, place.noted), self._indexed
-        if indexed and self._had_workers and not indexed.has_workers:
-            indexed.start_workers(Draws(self._own, {}))
-        noting.replaying, place.begun = self._resumed, True
-        now = draws.states_of(noting.generators())
-        if indexed:
-            batches = indexed.batches(self._source, place, noting, self._skip)
-        else:
-            batches = epoch.streamed(self._source, noting, self._skip)
-        if self._resumed:
-            draws.set_states(noting.generators(), now)
-        noting.replaying = False
-        if indexed and indexed.indices.differs:
-            say(
-                "the sampler does not give this epoch's order again, so the epoch will repeat and"
-                " miss samples. Has the data changed, or is its generator made with no seed?"
-            )
+    def _start(self, position: Position) -> Iterator[Any]:
+        if self._copy and self._had_workers and not self._copy.has_workers:
+            self._copy.start_workers(self._own)
+        cursor = Cursor(self._source, self._own, position)
+        with preserving(cursor.generators() if cursor.replaying else {}):
+            if self._copy:
+                batches = self._copy.batches(cursor)
+            else:  # What it has given before is loaded again, and dropped.
+                cursor.start()
+                cursor.skip_taken()
+                batches = cursor
+        cursor.end_replay()
         return batches
-
-
-def _indexed(loader: Any) -> Indexed:
-    indices, hooks = Indices(), WorkerHooks(loader.worker_init_fn, loader.collate_fn)
-    changes: dict[str, Any] = {"batch_sampler": indices, "in_order": True}
-    if loader.num_workers:
-        changes |= {"collate_fn": hooks.collate, "worker_init_fn": hooks.init}
-    return Indexed(loader, replicas.loader_with(loader, changes), indices, hooks)
 
 
 def _source_of(loader: Any) -> Any:
