@@ -84,7 +84,7 @@ class Alone:
                 msgspec.msgpack.decode(each, type=tuple[str, dict[str, int]])
                 for each in replicas.gather_bytes(own, self._parts.gpu)
             ]
-            unable = max(words for words, _ in every)
+            unable = max(reason for reason, _ in every)
             if unable or not (keys := replication.unequal([sums for _, sums in every])):
                 return unable
             say(replication.differ(keys))

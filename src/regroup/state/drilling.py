@@ -131,7 +131,7 @@ def _digests_of_part(part: Part) -> dict[trail.Key, str]:
 
 
 def _is_incidental(path: tree.Path) -> bool:
-    """A callback's `place` is how it finds its data again, and a resumed run notes it otherwise."""
+    """A callback's `place` is its loader's position, which a resumed run records differently."""
     return bool(path) and (path[0] == "place" or str(path[-1]).endswith(_TIMINGS))
 
 

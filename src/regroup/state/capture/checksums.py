@@ -1,7 +1,7 @@
 """What ranks compare, to show that the tensors which they keep once are equal.
 
 Reading all of them costs a CPU several times the copy of a rank's share. So there, after a full
-comparison, a snapshot reads a little of each tensor, a stretch that moves on through them all, and
+comparison, a snapshot reads a little of each tensor, a window that moves on through them all, and
 the whole of any parameter that was written to more or less often than the others. A GPU reads all.
 """
 
@@ -20,7 +20,7 @@ from regroup.state.capture.layout import Replica, has_gaps_or_overlaps
 from regroup.torch_compat import replicas
 
 ALWAYS_ALL = 1 << 16  # Bytes.
-_STRETCH_SHARE = 500  # Of what the rank copies.
+_WINDOW_SHARE = 500  # Of what the rank copies.
 _SAMPLE = 64
 _BLOCK = 4096
 
@@ -29,7 +29,7 @@ class _Memory(NamedTuple):
     """Of the tensors that one set of ranks has. It is valid while their addresses are the same."""
 
     views: list[memoryview]
-    starts: list[int]  # Were they laid end to end; and then the end.
+    starts: list[int]  # Of each view if they lay end to end, and then the total.
     samples: list[memoryview]
     others: list[int]  # The numbers of those that cannot be read in place.
     parameters: list[int]
@@ -38,7 +38,7 @@ class _Memory(NamedTuple):
 class Checksums:
     def __init__(self, which: Sequence[Replica], ranks: int) -> None:
         self._which = which
-        self._share = _STRETCH_SHARE * ranks
+        self._share = _WINDOW_SHARE * ranks
         self._memory: dict[str, _Memory] = {}
         self._versions: dict[str, list[int]] = {}
         self._turn = 0
@@ -79,7 +79,7 @@ class Checksums:
                 if len(counts) > 1:
                     pairs = zip(memory.parameters, writes, strict=True)
                     whole += [at for at, count in pairs if count not in (0, usual)]
-                read = [*memory.samples, *self._stretch(memory), repr(writes).encode()]
+                read = [*memory.samples, *self._window(memory), repr(writes).encode()]
             read += _condensed([tensors[at] for at in dict.fromkeys(whole)])
             sums[name_of("", among)] = zlib.crc32(b"".join(read))
         return sums
@@ -88,7 +88,7 @@ class Checksums:
         before, self._versions[among] = self._versions[among], replicas.versions(parameters)
         return list(map(operator.sub, self._versions[among], before))
 
-    def _stretch(self, memory: _Memory) -> Iterator[memoryview]:
+    def _window(self, memory: _Memory) -> Iterator[memoryview]:
         length = -(-memory.starts[-1] // self._share)
         start = self._turn % self._share * length
         first = bisect.bisect(memory.starts, start) - 1

@@ -26,7 +26,7 @@ class Replica(NamedTuple):
     among: str  # Which ranks have the same. Empty for all.
 
 
-class _Cut(NamedTuple):
+class _Portion(NamedTuple):
     """What a rank keeps of one tensor."""
 
     number: int
@@ -103,12 +103,12 @@ class Layout:
             shape = tuple((tensor if shared else data).shape)
             self.infos.append(replace(info, shared=shared, shape=shape))
             if not shared:
-                own.append(_Cut(number, data, (0,) * data.dim()))
+                own.append(_Portion(number, data, (0,) * data.dim()))
                 continue
             if shard is None:
                 replicated.append(number)
             elif shard.first or sharing.nodes > 1:  # Each node restores from its own memory.
-                shards.append(_Cut(number, data, shard.offsets or (), copy=not shard.first))
+                shards.append(_Portion(number, data, shard.offsets or (), copy=not shard.first))
             if (among := replicas.replica_set(tensor) if shard else "") is not None:
                 self.replicas.append(Replica(number, info.key, among))
         self._add(own)
@@ -118,14 +118,14 @@ class Layout:
         replicated.sort(key=lambda number: self.infos[number].key)
         self._add(_rows([(number, found[number][0]) for number in replicated], sharing))
 
-    def _add(self, cuts: Iterable[_Cut]) -> None:
-        for cut in cuts:
-            if cut.data.numel():
-                key, shape = self.infos[cut.number].key, tuple(cut.data.shape)
-                piece = Piece(key, cut.offsets, shape, self.size, cut.data.nbytes)
-                self.pieces.append((piece, cut.copy))
-                self.sources.append((cut.number, cut.rows))
-                self.size += -(-cut.data.nbytes // _ALIGN) * _ALIGN
+    def _add(self, portions: Iterable[_Portion]) -> None:
+        for portion in portions:
+            if portion.data.numel():
+                key, shape = self.infos[portion.number].key, tuple(portion.data.shape)
+                piece = Piece(key, portion.offsets, shape, self.size, portion.data.nbytes)
+                self.pieces.append((piece, portion.copy))
+                self.sources.append((portion.number, portion.rows))
+                self.size += -(-portion.data.nbytes // _ALIGN) * _ALIGN
 
 
 def keys_of(found: Found) -> Iterator[str]:
@@ -171,7 +171,7 @@ def _describe(found: Found) -> Iterator[TensorInfo]:
         )
 
 
-def _rows(replicated: Sequence[tuple[int, torch.Tensor]], sharing: Sharing) -> Iterator[_Cut]:
+def _rows(replicated: Sequence[tuple[int, torch.Tensor]], sharing: Sharing) -> Iterator[_Portion]:
     sizes = [(tuple(tensor.shape), tensor.nbytes) for _, tensor in replicated]
     shares = share_out(sizes, sharing.index, sharing.of)
     for (number, tensor), rows in zip(replicated, shares, strict=True):
@@ -179,4 +179,4 @@ def _rows(replicated: Sequence[tuple[int, torch.Tensor]], sharing: Sharing) -> I
             cut = slice(rows.start, rows.stop) if tensor.dim() and len(rows) < len(tensor) else None
             offsets = (rows.start, *[0] * (tensor.dim() - 1))[: tensor.dim()]
             data = tensor if cut is None else tensor[cut]
-            yield _Cut(number, data, offsets, rows=cut, copy=sharing.node_rank > 0)
+            yield _Portion(number, data, offsets, rows=cut, copy=sharing.node_rank > 0)

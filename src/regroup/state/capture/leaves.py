@@ -1,4 +1,4 @@
-"""Values that cannot change and hold no tensor, as tagged lists of plain data."""
+"""Immutable values that hold no tensor, as tagged lists of plain data."""
 
 import datetime
 import decimal
@@ -15,7 +15,7 @@ from regroup.core.errors import StateError
 _PATHS = (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
 _TIMES = (datetime.datetime, datetime.date, datetime.time)
 # By class: how it becomes arguments. Its tag is its name.
-_LOWER: dict[type, Callable[[Any], list[Any]]] = {
+_PACK: dict[type, Callable[[Any], list[Any]]] = {
     int: lambda value: [hex(value)],
     str: lambda value: [value.encode(errors="surrogatepass")],
     complex: lambda value: [value.real, value.imag],
@@ -28,7 +28,7 @@ _LOWER: dict[type, Callable[[Any], list[Any]]] = {
     **dict.fromkeys(_PATHS, lambda value: [str(value).encode(errors="surrogatepass")]),
     **dict.fromkeys(_TIMES, lambda value: [value.isoformat()]),
 }
-_RAISE: dict[str, Callable[..., Any]] = {
+UNPACK: dict[str, Callable[..., Any]] = {
     "int": lambda digits: int(digits, 16),
     "str": lambda raw: raw.decode(errors="surrogatepass"),
     "complex": complex,
@@ -47,21 +47,13 @@ _RAISE: dict[str, Callable[..., Any]] = {
 }
 
 
-def lower(value: Any) -> list[Any] | None:
+def pack(value: Any) -> list[Any] | None:
     """None if it is not such a value."""
     kind = type(value)
-    if kind in _LOWER:
-        return [kind.__name__, *_LOWER[kind](value)]
+    if kind in _PACK:
+        return [kind.__name__, *_PACK[kind](value)]
     scalar = kind.__module__ == "numpy" and kind.__name__ != "ndarray"
     return ["number", *parts] if scalar and (parts := of_array(value)) else None
-
-
-def knows(tag: str) -> bool:
-    return tag in _RAISE
-
-
-def raise_(tag: str, parts: list[Any]) -> Any:
-    return _RAISE[tag](*parts)
 
 
 def of_array(value: Any) -> list[Any] | None:

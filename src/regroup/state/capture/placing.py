@@ -34,12 +34,12 @@ class Snapshot(NamedTuple):
 
 
 class Placing:
-    def __init__(self, snapshot: Snapshot, home: int, same_ranks: bool, gpu: int | None) -> None:
-        """`home` is the rank whose own tensors are taken."""
+    def __init__(self, snapshot: Snapshot, rank: int, same_ranks: bool, gpu: int | None) -> None:
+        """`rank` is the one whose own tensors are taken."""
         self.placed: dict[str, torch.Tensor] = {}
         self.sharded: list[torch.Tensor] = []  # Live DTensors, whose meshes new ones can use.
-        self._snapshot, self._home, self._same_ranks, self._gpu = snapshot, home, same_ranks, gpu
-        self._manifest = snapshot.manifests[home]
+        self._snapshot, self._rank, self._same_ranks, self._gpu = snapshot, rank, same_ranks, gpu
+        self._manifest = snapshot.manifests[rank]
         self._pieces = pieces_by_tensor(snapshot.manifests)
         self._holders: dict[int, TensorInfo] = {}  # By the address of a storage that is in use.
         self._bases: dict[str, torch.UntypedStorage] = {}  # By `TensorInfo.storage`.
@@ -47,15 +47,10 @@ class Placing:
     def check(self, info: TensorInfo) -> None:
         """Also so that nothing is made larger than what was saved of it, whatever it claims."""
         leaves.dtype_named(info.dtype)
-        saved = sum(piece.length for _, piece in self._pieces_of(info))
-        if min(info.shape, default=0) < 0 or (
-            math.prod(info.shape) > saved and not self._is_partial(info)
-        ):
+        # A node's memory has only its own ranks' shards.
+        partial = self._snapshot.in_memory and bool(info.placements)
+        if min(info.shape, default=0) < 0 or (self._exceeds_saved(info) and not partial):
             raise _not_whole(info)
-
-    def _is_partial(self, info: TensorInfo) -> bool:
-        """A node's memory has only its own ranks' shards."""
-        return self._snapshot.in_memory and bool(info.placements)
 
     def is_free(self, info: TensorInfo, own: torch.Tensor) -> bool:
         """Whether the script's tensor can be filled with no harm to another that it overlaps."""
@@ -113,7 +108,7 @@ class Placing:
             if made is None or not info.shared:
                 raise StateError(f"{info.key} is a DTensor, and no part has one like it to go by")
             return made
-        if math.prod(info.shape) > sum(piece.length for _, piece in self._pieces_of(info)):
+        if self._exceeds_saved(info):
             raise _not_whole(info)
         device = gpus.device_for(info, self._manifest.gpu, self._gpu)
         if info.stride is None:
@@ -157,14 +152,21 @@ class Placing:
         if filled != math.prod(shape):
             raise _not_whole(info)
 
+    def _exceeds_saved(self, info: TensorInfo) -> bool:
+        return math.prod(info.shape) > sum(piece.length for _, piece in self._pieces_of(info))
+
     def _pieces_of(self, info: TensorInfo) -> list[tuple[int, Piece]]:
-        return self._pieces.get((info.same_as or info.key, None if info.shared else self._home), [])
+        return self._pieces.get((info.same_as or info.key, None if info.shared else self._rank), [])
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     data = local(tensor)
-    last = sum((size - 1) * step for size, step in zip(data.shape, data.stride(), strict=True))
-    return data.data_ptr(), data.data_ptr() + (last + 1) * data.itemsize
+    return data.data_ptr(), data.data_ptr() + _reach(data.shape, data.stride()) * data.itemsize
+
+
+def _reach(shape: Shape, stride: Shape) -> int:
+    """In elements, from a tensor's first to just past its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
 def _is_plain_memory(tensor: torch.Tensor) -> bool:
@@ -186,12 +188,7 @@ def _first_row(piece: Piece, box: Shape, shape: Shape) -> int | None:
 def _extent(infos: Iterable[TensorInfo]) -> int:
     """In bytes, of a storage that holds all of them."""
     return max(
-        (
-            1
-            + i.offset
-            + sum((size - 1) * step for size, step in zip(i.shape, i.stride, strict=True))
-        )
-        * leaves.dtype_named(i.dtype).itemsize
+        (i.offset + _reach(i.shape, i.stride)) * leaves.dtype_named(i.dtype).itemsize
         for i in infos
         if i.stride is not None
     )

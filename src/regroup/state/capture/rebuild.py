@@ -45,9 +45,9 @@ class Decoder:
     def decode(self, encoded: bytes, path: Path, unmarked: bool = False) -> Any:
         """With `unmarked`, as in format 1, each object is taken to have begun where it is."""
         self._unmarked = unmarked
-        return self._raise(msgspec.msgpack.decode(encoded), path)
+        return self._unpack(msgspec.msgpack.decode(encoded), path)
 
-    def _raise(self, node: Any, path: Path, origin: str = "") -> Any:
+    def _unpack(self, node: Any, path: Path, origin: str = "") -> Any:
         if type(node) is not list:
             return node
         tag, *rest = node
@@ -55,14 +55,14 @@ class Decoder:
         if tag == "tensor":
             return self._tensor(rest[0], origin)
         if tag == "began at":
-            return self._raise(rest[1], path, rest[0])
+            return self._unpack(rest[1], path, rest[0])
         if tag == "same":
             return self._made[rest[0]]
-        if tag in tree.FIXED:
+        if tag in tree.IMMUTABLE:
             items = self._items(rest, path)
-            return tree.FIXED[tag](map(self._key, items) if tag == "frozenset" else items)
-        if leaves.knows(tag):
-            return leaves.raise_(tag, rest)
+            return tree.IMMUTABLE[tag](map(self._key, items) if tag == "frozenset" else items)
+        if tag in leaves.UNPACK:
+            return leaves.UNPACK[tag](*rest)
         if tag == "lazy":
             return None if self._plain else Lazy()
         if tag == "sparse":
@@ -74,12 +74,12 @@ class Decoder:
             kind = self._class(rest[0], lambda kind: issubclass(kind, tuple))
             return tuple.__new__(kind or tuple, self._items(rest[1:], path))
         own = self._objects.get(origin)
-        made = self._changing(tag, rest, path, None if id(own) in self.refilled else own, origin)
+        made = self._mutable(tag, rest, path, None if id(own) in self.refilled else own, origin)
         if made is own:
             self.refilled[id(own)] = origin, own
         return made
 
-    def _changing(self, tag: str, rest: list[Any], path: Path, own: Any, origin: str) -> Any:
+    def _mutable(self, tag: str, rest: list[Any], path: Path, own: Any, origin: str) -> Any:
         """The object is listed before its contents are read, since they may refer to it."""
         number = len(self._made)
         self._made.append(None)
@@ -132,7 +132,7 @@ class Decoder:
                 own[...] = array
                 return own
             return array
-        state = self._raise(rest[-1], path)
+        state = self._unpack(rest[-1], path)
         if self._plain:
             return state
         if tag == "config":
@@ -144,13 +144,13 @@ class Decoder:
         return made
 
     def _items(self, nodes: list[Any], path: Path) -> list[Any]:
-        return [self._raise(node, (*path, at)) for at, node in enumerate(nodes)]
+        return [self._unpack(node, (*path, at)) for at, node in enumerate(nodes)]
 
     def _pairs(self, nodes: list[Any], path: Path) -> dict[Any, Any]:
         pairs = {}
         for key_node, node in zip(nodes[::2], nodes[1::2], strict=True):
-            key = self._key(self._raise(key_node, (*path, "key")))
-            pairs[key] = self._raise(node, (*path, key))
+            key = self._key(self._unpack(key_node, (*path, "key")))
+            pairs[key] = self._unpack(node, (*path, key))
         return pairs
 
     def _key(self, value: Any) -> Any:

@@ -30,8 +30,8 @@ def restore(parts: Parts, snapshot: Snapshot, rank: int, ranks: int) -> list[str
 
 def _restore(parts: Parts, snapshot: Snapshot, rank: int, ranks: int) -> list[str]:
     source = Source(snapshot.in_memory, snapshot.world_size == ranks)
-    home = rank if source.same_ranks else 0
-    manifest = snapshot.manifests[home]
+    saved_rank = rank if source.same_ranks else 0
+    manifest = snapshot.manifests[saved_rank]
     theirs = {name for name in manifest.parts if not name.startswith("_")}
     ours = {part.name for part in parts.all if not part.name.startswith("_")}
     if theirs != ours:
@@ -39,10 +39,10 @@ def _restore(parts: Parts, snapshot: Snapshot, rank: int, ranks: int) -> list[st
     order = list(manifest.parts)
     present = [part for part in parts.all if part.name in manifest.parts]
     usable = [p for p in present if source.same_ranks or (p.portable and type(p) is not Buckets)]
-    # Containers refer to each other's objects, and so are read in the order of their writing.
+    # Containers refer to each other's objects, and so are read in the order they were written.
     containers = iter(sorted((p for p in usable if p.in_place), key=lambda p: order.index(p.name)))
     usable = [next(containers) if part.in_place else part for part in usable]
-    placing = Placing(snapshot, home, source.same_ranks, parts.gpu)
+    placing = Placing(snapshot, saved_rank, source.same_ranks, parts.gpu)
     plans = _check(usable, manifest, placing, source)
 
     objects = dict((parts.origins or {}).values())
@@ -58,8 +58,9 @@ def _restore(parts: Parts, snapshot: Snapshot, rank: int, ranks: int) -> list[st
         decoder = of_containers if part.in_place else Decoder(tensor)
         part.load(_decode(decoder, part, manifest))
         # The part may have copied them, and a later one may have to share its memory.
-        if not part.in_place and (manifest.format == 1 or _any_of(needed, referred_to)):
-            infos, found = {info.key: info for info, _ in needed}, parts.tensors_of(part)
+        infos = {info.key: info for info, _ in needed}
+        if not part.in_place and (manifest.format == 1 or infos.keys() & referred_to):
+            found = parts.tensors_of(part)
             for key, (live, _) in zip(keys_of(found), found, strict=True):
                 if key in infos and fits(infos[key], live):
                     placing.note(infos[key], live)
@@ -93,10 +94,6 @@ def _check(
 def _decode(decoder: Decoder, part: Part, manifest: Manifest) -> Any:
     unmarked = part.in_place and manifest.format == 1
     return decoder.decode(manifest.parts[part.name], (part.name,), unmarked)
-
-
-def _any_of(needed: Needed, keys: set[str]) -> bool:
-    return any(info.key in keys for info, _ in needed)
 
 
 def _place(

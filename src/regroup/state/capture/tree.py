@@ -27,12 +27,12 @@ Origins = dict[int, tuple[str, Any]]  # By id: the place that an object began at
 
 MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str, deque, Counter)}
-FIXED: dict[str, Any] = {kind.__name__: kind for kind in (tuple, frozenset, torch.Size)}
+IMMUTABLE: dict[str, Any] = {kind.__name__: kind for kind in (tuple, frozenset, torch.Size)}
 NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 MAX_DEPTH = 64
 _PLAIN = frozenset({type(None), bool, float, bytes})
 _DENSE = frozenset({torch.Tensor, torch.nn.Parameter})
-_TAGS = {kind: tag for tag, kind in (MAPPINGS | FIXED).items()}
+_TAGS = {kind: tag for tag, kind in (MAPPINGS | IMMUTABLE).items()}
 _CONTAINERS = (dict, list, set, deque, bytearray, torch.Tensor)
 _STRIDED = torch.strided
 
@@ -75,7 +75,7 @@ def encode(state: Any, path: Path = ()) -> tuple[bytes, list[torch.Tensor]]:
 
 
 @dataclasses.dataclass(eq=False)
-class Steady:
+class Cached:
     """Stands for dicts that hold only tensors, so that their encoding can be used again. Its owner
     makes a new one when their keys change, and gives it their `tensors`, in order, before each use.
     """
@@ -108,9 +108,9 @@ class Encoder:
 
     def encode(self, state: Any, path: Path, in_place: bool = False) -> bytes:
         self._in_place = in_place
-        return msgspec.msgpack.encode(self._lower(state, path))
+        return msgspec.msgpack.encode(self._pack(state, path))
 
-    def _lower(self, value: Any, path: Path) -> Any:
+    def _pack(self, value: Any, path: Path) -> Any:
         kind = type(value)
         if (
             kind in _PLAIN
@@ -118,12 +118,12 @@ class Encoder:
             or (kind is str and (value.isascii() or _is_unicode(value)))
         ):
             return value
-        if kind is Steady:
-            return self._steady(value, path)
+        if kind is Cached:
+            return self._cached(value, path)
         if len(path) > MAX_DEPTH:
             raise StateError(f"{key_of(path[:4])} cannot be kept: it nests too deep")
         if kind not in _TAGS and not can_be_refilled(value):
-            return self._fixed(value, path)
+            return self._immutable(value, path)
         if kind in (tuple, frozenset, torch.Size):
             return [_TAGS[kind], *self._items(value, path)]
         is_tensor = kind is not dict and isinstance(value, torch.Tensor)
@@ -133,22 +133,22 @@ class Encoder:
             self._numbers[id(value)] = len(self._numbers)
             self._alive.append(value)
         origin = self._origin(value, path) if self._in_place else None
-        node = self._tensor(value, path) if is_tensor else self._changing(value, path, bool(origin))
+        node = self._tensor(value, path) if is_tensor else self._mutable(value, path, bool(origin))
         return ["began at", origin, node] if origin else node
 
-    def _steady(self, steady: Steady, path: Path) -> Any:
+    def _cached(self, cached: Cached, path: Path) -> Any:
         tensors, dicts = start = len(self.found), len(self._numbers)
-        if steady.start == start:
-            self.found += zip(steady.tensors, steady.paths, strict=True)
-            steady.tensors = ()  # It keeps none alive.
-            self._numbers |= {-1 - number: number for number in range(dicts, dicts + steady.dicts)}
-            return steady.node
-        node = self._lower(steady.value(), path)
-        if [id(tensor) for tensor, _ in self.found[tensors:]] == list(map(id, steady.tensors)):
-            steady.start, steady.node = start, msgspec.Raw(msgspec.msgpack.encode(node))
-            steady.paths = [its_path for _, its_path in self.found[tensors:]]
-            steady.dicts = len(self._numbers) - dicts
-        steady.tensors = ()
+        if cached.start == start:
+            self.found += zip(cached.tensors, cached.paths, strict=True)
+            cached.tensors = ()  # It keeps none alive.
+            self._numbers |= {-1 - number: number for number in range(dicts, dicts + cached.dicts)}
+            return cached.node
+        node = self._pack(cached.value(), path)
+        if [id(tensor) for tensor, _ in self.found[tensors:]] == list(map(id, cached.tensors)):
+            cached.start, cached.node = start, msgspec.Raw(msgspec.msgpack.encode(node))
+            cached.paths = [its_path for _, its_path in self.found[tensors:]]
+            cached.dicts = len(self._numbers) - dicts
+        cached.tensors = ()
         return node
 
     def _origin(self, value: Any, path: Path) -> str | None:
@@ -162,16 +162,16 @@ class Encoder:
         kinds = set(map(type, values))
         if kinds <= _PLAIN or (kinds == {int} and min(values) >= 0 and max(values) < 2**64):
             return list(values)
-        return [self._lower(item, (*path, at)) for at, item in enumerate(values)]
+        return [self._pack(item, (*path, at)) for at, item in enumerate(values)]
 
     def _pairs(self, mapping: Any, path: Path) -> list[Any]:
         """Most of a snapshot's Python is spent here, so the usual cases make no further call."""
-        items, lower, found = list[Any](), self._lower, self.found
+        items, pack, found = list[Any](), self._pack, self.found
         dense, numbers = () if self._in_place else _DENSE, self._numbers
         for key, item in mapping.items():
             kind = type(item)
             plain = key.isascii() if type(key) is str else type(key) is int and 0 <= key < 2**64
-            items.append(key if plain else lower(key, (*path, "key")))
+            items.append(key if plain else pack(key, (*path, "key")))
             if kind in dense and item.layout is _STRIDED and not item.is_quantized:
                 items.append(("tensor", len(found)))
                 found.append((item, (*path, key)))
@@ -180,7 +180,7 @@ class Encoder:
                 self._alive.append(item)
                 items.append(["dict", *self._pairs(item, (*path, key))])
             else:
-                items.append(item if kind in _PLAIN else lower(item, (*path, key)))
+                items.append(item if kind in _PLAIN else pack(item, (*path, key)))
         return items
 
     def _tensor(self, value: torch.Tensor, path: Path) -> Any:
@@ -192,15 +192,15 @@ class Encoder:
         taken = sparse.take_apart(value)
         return ["sparse", *self._pairs(taken, path)] if taken else self._refuse(value, path)
 
-    def _fixed(self, value: Any, path: Path) -> Any:
+    def _immutable(self, value: Any, path: Path) -> Any:
         if isinstance(value, enum.Enum):
             key = value.value if isinstance(value, enum.Flag) else value.name
             return ["enum", self._class_of(value, path), key]
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return ["namedtuple", self._class_of(value, path), *self._items(value, path)]
-        return leaves.lower(value) or self._refuse(value, path)
+        return leaves.pack(value) or self._refuse(value, path)
 
-    def _changing(self, value: Any, path: Path, original: bool) -> Any:
+    def _mutable(self, value: Any, path: Path, original: bool) -> Any:
         kind = type(value)
         if kind in _TAGS:
             return [_TAGS[kind], *self._pairs(value, path)]
@@ -224,10 +224,10 @@ class Encoder:
             aliased = getattr(value, "__dict__", None) is value
             return ["mapping", self._class_of(value, path), aliased, *self._pairs(value, path)]
         if is_config(value):
-            return ["config", self._lower(plain_config(value), path)]
+            return ["config", self._pack(plain_config(value), path)]
         if name := generators.kind_of(value):
             device = str(getattr(value, "device", "cpu"))
-            return ["generator", name, device, self._lower(generators.get(value), path)]
+            return ["generator", name, device, self._pack(generators.get(value), path)]
         if has_fields(kind):
             return ["object", self._class_of(value, path), *self._pairs(fields_of(value), path)]
         self._refuse(value, path)

@@ -46,7 +46,8 @@ class ResumableLoader(Iterator[Any]):
         self._first: States = {}  # The samplers' attributes as first seen.
         self._before: States = {}  # The same when the epoch began.
         self._carried: States = {}  # Those that going through an epoch has changed.
-        self._born: dict[str, int] = {}  # A checksum of each generator and attribute, or -1.
+        # A checksum of each generator and attribute as first seen; -1 if each epoch makes it anew.
+        self._initial: dict[str, int] = {}
 
     @property
     def taken(self) -> int:
@@ -120,7 +121,7 @@ class ResumableLoader(Iterator[Any]):
             "generators": states_of(self._own),
             "attributes": began if self._position else self._carried,
             "carried": tuple(self._carried),
-            "born": self._born,
+            "born": self._initial,
             "workers": self._copy.workers if self._copy else {},
             "worker_count": getattr(self._loader, "num_workers", 0),
             "had_workers": self._had_workers,
@@ -131,7 +132,7 @@ class ResumableLoader(Iterator[Any]):
         """It takes effect at `open`, when the loader is known."""
         self._saved, self._restored = state or None, False
         self._position = self._batches = self._copy = self._loader = None
-        self._own, self._samplers, self._carried, self._born = {}, [], {}, {}
+        self._own, self._samplers, self._carried, self._initial = {}, [], {}, {}
 
     def restore_generators(self, loader: Any) -> None:
         """Ahead of `open`, where the loader is known: the script may draw from them too."""
@@ -151,13 +152,13 @@ class ResumableLoader(Iterator[Any]):
                 weakref.finalize(loader, _known.pop, id(loader), None)
             _known[id(loader)] = _Known(self._first, identity.attempt(), id(self))
         for name, raw in (states_of(self._own) | self._before).items():
-            self._born.setdefault(name, zlib.crc32(raw))
+            self._initial.setdefault(name, zlib.crc32(raw))
         # What the script makes anew for each epoch has nothing to carry over.
         renewed = {name for name in known if self._own.get(name) is not known[name]}
         for depth, (old, new) in enumerate(zip(old_samplers, self._samplers, strict=False)):
             if old is not new:
-                renewed |= {name for name in self._born if name.startswith(f"{depth}:")}
-        self._born |= dict.fromkeys(renewed, -1)
+                renewed |= {name for name in self._initial if name.startswith(f"{depth}:")}
+        self._initial |= dict.fromkeys(renewed, -1)
         lasting = self._copy and loader is self._loader and loader.persistent_workers
         if not lasting:
             self._copy = LoaderCopy(loader) if samplers.can_skip(loader) else None
@@ -169,15 +170,15 @@ class ResumableLoader(Iterator[Any]):
             attributes = self._first | attributes
         else:  # The script has begun this epoch since, and what it has set up for that stays.
             now = states_of(self._own) | self._before
-            born = {name: crc for name, crc in saved["born"].items() if crc != -1 and name in now}
-            fit = {name for name in born if outlived or born[name] == zlib.crc32(now[name])}
+            crcs = {name: crc for name, crc in saved["born"].items() if crc != -1 and name in now}
+            fit = {name for name in crcs if outlived or crcs[name] == zlib.crc32(now[name])}
             fit |= attributes.keys() - now.keys()
             states = {name: raw for name, raw in states.items() if name in fit}
             attributes = {name: raw for name, raw in attributes.items() if name in fit}
         changed = {name: raw for name, raw in attributes.items() if raw != self._before.get(name)}
         samplers.set_attributes(self._loader, changed)
         self._before = self._before | attributes
-        self._born = saved["born"]
+        self._initial = saved["born"]
         self._carried = {
             name: self._before[name] for name in saved["carried"] if name in self._before
         }
@@ -214,7 +215,7 @@ class ResumableLoader(Iterator[Any]):
         if position.seen is not None:
             self._source = samplers.split_rest(loader, position.seen)
         elif position.seeds is not None:
-            self._source = samplers.seeded(loader, position.seeds[1:], position.seeds[0], 0)
+            self._source = samplers.seeded(loader, *position.seeds)
         if not self._copy and self._source is not loader:
             self._source = replicas.loader_with(loader, {"batch_sampler": self._source})
         if not self._copy and getattr(loader, "persistent_workers", False):

@@ -76,14 +76,14 @@ def split_rest(loader: Any, seen: int) -> list[list[int]]:
     return list(BatchSampler(rest[sampler.rank :: ranks], outer.batch_size, outer.drop_last))
 
 
-def seeded(loader: Any, seeds: list[int], epoch: int, skip: int) -> Iterator[Any]:
-    """The rest of an epoch that was begun under format 1, which seeded the generators itself."""
+def seeded(loader: Any, epoch: int, *seeds: int) -> Iterator[Any]:
+    """An epoch that was begun under format 1, which seeded the generators itself."""
     holders = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     own = {getattr(holder, "generator", None): None for holder in holders}
     with torch.random.fork_rng(devices=[]):
         for generator, seed in zip((torch.default_generator, *filter(None, own)), seeds):  # noqa: B905
             generator.manual_seed((seed + epoch * _EPOCH_STRIDE) % 2**64)
-        rest = itertools.islice(loader.batch_sampler, skip, None)
+        rest = iter(loader.batch_sampler)
         return itertools.chain(list(itertools.islice(rest, 1)), rest)
 
 

@@ -7,14 +7,14 @@ import torch
 
 from regroup.core.errors import StateError
 from regroup.state.capture import tree
-from regroup.state.parts.kinds import Absent, Buckets, Container, Form, Part, StatefulLoader
+from regroup.state.parts.kinds import Absent, Buckets, Container, Extras, Part, StatefulLoader
 from regroup.state.parts.modules import Module
 from regroup.state.parts.optimizers import Optimizer, Zero
 from regroup.torch_compat import replicas
 
 
 def parts_of(things: Mapping[str, Any]) -> list[Part]:
-    """In the order of their restoring. Modules come first, since others refer to their tensors."""
+    """In the order of a restore. Modules come first, since others refer to their tensors."""
     for name in things:
         if name.startswith("_") or name == "ranks":
             raise StateError(f"the name {name!r} is kept for regroup's own use; choose another")
@@ -27,7 +27,7 @@ def parts_of(things: Mapping[str, Any]) -> list[Part]:
         if part.wrapper
     ]
     for part in (*models, *sorted(rest, key=lambda part: not isinstance(part, Optimizer))):
-        parts += [Form(part), part] if isinstance(part, Module | Optimizer) else [part]
+        parts += [Extras(part), part] if isinstance(part, Module | Optimizer) else [part]
     return parts
 
 
@@ -59,8 +59,8 @@ def _kind_of(name: str, thing: Any, modules: Sequence[Module]) -> Part:
     if tree.can_be_refilled(thing):
         return Container(name, thing)
     loader = isinstance(thing, torch.utils.data.DataLoader)
-    mend = "pass regroup.Batches(loader) instead" if loader else "put a plain value in a dict"
+    advice = "pass regroup.Batches(loader) instead" if loader else "put a plain value in a dict"
     raise StateError(
         f"{name} cannot be kept: a {type(thing).__qualname__} has no state_dict and"
-        f" load_state_dict; {mend}"
+        f" load_state_dict; {advice}"
     )

@@ -14,11 +14,11 @@ from regroup.state.parts.kinds import fits
 from regroup.torch_compat import replicas
 
 Parameters = Mapping[str, torch.Tensor]
-Mark = tuple[weakref.ref[torch.Tensor], list[int]] | None
+Version = tuple[weakref.ref[torch.Tensor], list[int]] | None
 
 _loops: list[None] = []  # One for each that is under way.
 # For each optimizer that has stepped: its groups, one parameter, and that one's gradient then.
-_stepped: dict[int, tuple[list[dict[str, Any]], Any, Mark]] = {}
+_stepped: dict[int, tuple[list[dict[str, Any]], Any, Version]] = {}
 
 
 @contextlib.contextmanager
@@ -43,7 +43,8 @@ def _watch_optimizers() -> None:
         if _loops and not torch.compiler.is_compiling():
             groups = optimizer.param_groups
             first = next((p for g in groups for p in g["params"] if p.grad is not None), None)
-            _stepped[id(optimizer)] = groups, first, None if first is None else _mark(first.grad)
+            version = None if first is None else _version_of(first.grad)
+            _stepped[id(optimizer)] = groups, first, version
 
     register_optimizer_step_post_hook(note)
 
@@ -52,16 +53,16 @@ class Gradients:
     """Those that an optimizer has just used are not kept: the next step clears them."""
 
     def __init__(self, parameters: Parameters) -> None:
-        self._old = {name: _mark(parameter.grad) for name, parameter in parameters.items()}
+        self._old = {name: _version_of(parameter.grad) for name, parameter in parameters.items()}
         self._first: weakref.ref[torch.Tensor] | None = None
 
     def state(self, parameters: Parameters) -> dict[str, Any]:
-        used = {id(p) for groups in _spent() for g in groups for p in g["params"]}
+        used = {id(p) for groups in _used_groups() for g in groups for p in g["params"]}
         unused = ((name, p.grad) for name, p in parameters.items() if id(p) not in used)
         kept = {
             name: g
             for name, g in unused
-            if g is not None and not _is_as_marked(g, self._old.get(name))
+            if g is not None and not _is_unchanged(g, self._old.get(name))
         }
         present = ((name, p) for name, p in parameters.items() if p.grad is not None)
         first = next(present, None)
@@ -88,27 +89,31 @@ class Gradients:
         a step has not used, while it would skip one with no gradient.
         """
         gradient, before = parameter.grad, self._first
-        if gradient is None or gradient.is_sparse or _is_as_marked(gradient, self._old.get(name)):
+        if gradient is None or gradient.is_sparse or _is_unchanged(gradient, self._old.get(name)):
             return False
         self._first = weakref.ref(gradient)
         return before is None or before() is gradient
 
 
-def _spent() -> Iterator[list[dict[str, Any]]]:
+def _used_groups() -> Iterator[list[dict[str, Any]]]:
     """The groups that have had no backward pass since their optimizer's step."""
-    for groups, first, mark in _stepped.values():
+    for groups, first, version in _stepped.values():
         now = None if first is None else first.grad
         dense = now is not None and not replicas.is_sharded(now) and not now.is_sparse
         if first is not None and (
-            now is None or _is_as_marked(now, mark) or (dense and not now.any())
+            now is None or _is_unchanged(now, version) or (dense and not now.any())
         ):
             yield groups
 
 
-def _mark(gradient: torch.Tensor | None) -> Mark:
+def _version_of(gradient: torch.Tensor | None) -> Version:
     """Not by its id, which the next gradient often gets."""
     return None if gradient is None else (weakref.ref(gradient), replicas.versions([gradient]))
 
 
-def _is_as_marked(gradient: torch.Tensor, mark: Mark) -> bool:
-    return mark is not None and mark[0]() is gradient and mark[1] == replicas.versions([gradient])
+def _is_unchanged(gradient: torch.Tensor, version: Version) -> bool:
+    return (
+        version is not None
+        and version[0]() is gradient
+        and version[1] == replicas.versions([gradient])
+    )

@@ -20,7 +20,7 @@ class Source(NamedTuple):
 
 
 class Part:
-    """Anything with `state_dict` and `load_state_dict`. Those have the last word."""
+    """Anything with `state_dict` and `load_state_dict`. Those decide what is kept."""
 
     portable = True  # Another number of ranks can use rank 0's.
     in_place = False  # It has no such methods, and its own objects are refilled.
@@ -40,7 +40,7 @@ class Part:
         """It is now as a restore will find it."""
 
     def note_form(self) -> None:
-        """Its tensors have changed their form. StateError if a restore could not follow."""
+        """Its tensors have other shapes or dtypes. StateError if a restore could not follow."""
 
     def candidates(self, parameters: set[int]) -> list[torch.Tensor]:
         """Those of its tensors that should be equal on all ranks if these parameters are."""
@@ -59,7 +59,7 @@ class Part:
     def load(self, state: Any) -> None:
         self.thing.load_state_dict(state)
 
-    def _misfit(self, how: str) -> StateError:
+    def _mismatch(self, how: str) -> StateError:
         return StateError(f"the saved {self.name!r} is of another model: {how}")
 
 
@@ -74,20 +74,20 @@ class Container(Part):
     def check(self, saved: Any, source: Source) -> None:
         if isinstance(self.thing, torch.Tensor):
             if not (isinstance(saved, TensorInfo) and fits(saved, self.thing)):
-                raise self._misfit("it is no tensor of this shape and dtype")
+                raise self._mismatch("it is no tensor of this shape and dtype")
         elif isinstance(self.thing, dict) != isinstance(saved, dict):
-            raise self._misfit(f"it is a {type(saved).__name__}")
+            raise self._mismatch(f"it is a {type(saved).__name__}")
 
     def targets(self, saved: Any) -> dict[str, torch.Tensor]:
         return {saved.key: self.thing} if isinstance(saved, TensorInfo) else {}
 
     def load(self, state: Any) -> None:
         if state is not self.thing:
-            raise self._misfit(f"this {type(self.thing).__name__} cannot take what it holds")
+            raise self._mismatch(f"this {type(self.thing).__name__} cannot take what it holds")
 
 
 class Absent(Part):
-    """A part that only other ranks have."""
+    """A part that only other ranks have. A restore checks it, and loads nothing."""
 
     def state(self) -> None:
         return None
@@ -96,30 +96,24 @@ class Absent(Part):
         if saved is not None and source.same_ranks:
             raise StateError(f"{self.name} is None, and this rank has saved one")
 
-    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
-        return {}
 
-    def load(self, state: Any) -> None:
-        pass
-
-
-class Form(Part):
+class Extras(Part):
     """What a module's or an optimizer's `state_dict` leaves out. It is restored ahead of that."""
 
     def __init__(self, owner: Any) -> None:
         super().__init__(f"_form_{owner.name}", owner)
 
     def state(self) -> Any:
-        return self.thing.form()
+        return self.thing.extras()
 
     def check(self, saved: Any, source: Source) -> None:
-        self.thing.saved_form = saved
+        self.thing.saved_extras = saved
 
     def targets(self, saved: Any) -> dict[str, torch.Tensor]:
-        return dict(self.thing.form_targets(saved))
+        return dict(self.thing.extra_targets(saved))
 
     def load(self, state: Any) -> None:
-        self.thing.saved_form = state
+        self.thing.saved_extras = state
 
 
 class StatefulLoader(Part):
@@ -127,9 +121,6 @@ class StatefulLoader(Part):
 
     def state(self) -> Any:
         return replicas.stateful_loaders_state(self.thing)
-
-    def targets(self, saved: Any) -> dict[str, torch.Tensor]:
-        return {}
 
     def load(self, state: Any) -> None:
         replicas.load_stateful_loader(self.thing, state)

@@ -14,29 +14,29 @@ from regroup.state.parts.gradients import Gradients
 from regroup.state.parts.kinds import Part, Source, fits
 from regroup.torch_compat import replicas
 
-_NOBODY = torch.nn.Module()
+_NO_MODULE = torch.nn.Module()
 
 
 class Module(Part):
     def __init__(self, name: str, thing: Any) -> None:
         inner, self.wrapper = replicas.unwrap(thing)
         super().__init__(name, inner)
-        self.saved_form: dict[str, Any] = {}
-        self._changed: list[str] = []  # Keys that a new model would have in another form.
-        self._restored_changed: set[str] = set()  # It may have outlived a restart in that form.
+        self.saved_extras: dict[str, Any] = {}
+        self._changed: list[str] = []  # Keys that a new model would have in another shape or dtype.
+        self._restored_changed: set[str] = set()  # It may have outlived a restart with them.
         self.begin()
 
     def state(self) -> Any:
         return self.thing.state_dict(keep_vars=True)
 
     def begin(self) -> None:
-        self._first = _forms(self._look())
+        self._first = _forms(self._scan())
         self.sharded_groups = replicas.sharded_groups(self._modules.values())
         self._gradients = Gradients(self._parameters)
         self._first_names = self._modules.keys(), self._parameters.keys()
 
     def note_form(self) -> None:
-        now = _forms(self._look())
+        now = _forms(self._scan())
         names_now = self._modules.keys(), self._parameters.keys()
         for before, names in zip(self._first_names, names_now, strict=True):
             if odd := sorted(before ^ names):
@@ -47,7 +47,7 @@ class Module(Part):
         keys = now.keys() | self._first.keys()
         self._changed = sorted(key for key in keys if now.get(key) != self._first.get(key))
 
-    def form(self) -> dict[str, Any]:
+    def extras(self) -> dict[str, Any]:
         return {
             "changed": sorted({*self._changed, *self._restored_changed}),
             # After a forward pass under `no_sync`, DDP does not broadcast the buffers.
@@ -57,18 +57,18 @@ class Module(Part):
             "gradients": self._gradients.state(self._parameters),
         }
 
-    def form_targets(self, saved: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    def extra_targets(self, saved: Any) -> Iterator[tuple[str, torch.Tensor]]:
         return self._gradients.targets(saved["gradients"], self._parameters)
 
     def candidates(self, parameters: set[int]) -> list[torch.Tensor]:
         return [p for p in self._parameters.values() if id(p) in parameters]
 
     def check(self, saved: Any, source: Source) -> None:
-        own, changed = self._look(), self.saved_form.get("changed", ())
+        own, changed = self._scan(), self.saved_extras.get("changed", ())
         info: Any
         tensor: Any
         if not isinstance(saved, dict):
-            raise self._misfit("it is no module's state")
+            raise self._mismatch("it is no module's state")
         for key in {**own, **saved}:
             info, tensor = saved.get(key), own.get(key)
             is_parameter = isinstance(tensor, torch.nn.Parameter) or key in self._parameters
@@ -76,12 +76,12 @@ class Module(Part):
             if key in changed or (source.in_memory and not is_parameter):
                 continue
             if key not in own or key not in saved:
-                raise self._misfit(f"{'it lacks' if key in own else 'only it has'} {key}")
+                raise self._mismatch(f"{'it lacks' if key in own else 'only it has'} {key}")
             is_tensor = isinstance(info, TensorInfo) and not key.endswith("_extra_state")
             lenient = is_lazy(tensor) or (not is_parameter and self._loads_itself(key))
             if is_tensor and not lenient and not fits(info, tensor):
                 here = f"{tensor.dtype} {list(tensor.shape)}"
-                raise self._misfit(
+                raise self._mismatch(
                     f"{key} is {info.dtype} {list(info.shape)} there, and {here} here"
                 )
 
@@ -111,18 +111,18 @@ class Module(Part):
         for key in [key for key, value in state.items() if isinstance(value, Lazy)]:
             state[key] = self.state()[key]
         self.thing.load_state_dict(replicas.with_versions(state, self.thing))
-        self._look()
-        form, self.saved_form = self.saved_form, {}
-        self._restored_changed = set(form.get("changed", ()))
+        self._scan()
+        extras, self.saved_extras = self.saved_extras, {}
+        self._restored_changed = set(extras.get("changed", ()))
         if self.wrapper:
-            self.wrapper.require_forward_param_sync = form.get("syncs", True)
-        self._gradients.load(form.get("gradients", {}), self._parameters)
-        if len(form.get("frozen", b"")) == len(self._parameters) > 0:
-            for parameter, frozen in zip(self._parameters.values(), form["frozen"], strict=True):
+            self.wrapper.require_forward_param_sync = extras.get("syncs", True)
+        self._gradients.load(extras.get("gradients", {}), self._parameters)
+        if len(extras.get("frozen", b"")) == len(self._parameters) > 0:
+            for parameter, frozen in zip(self._parameters.values(), extras["frozen"], strict=True):
                 if parameter.requires_grad == frozen:
                     parameter.requires_grad_(not frozen)
-        if len(form.get("eval", b"")) == len(self._modules):
-            for module, evaluates in zip(self._modules.values(), form["eval"], strict=True):
+        if len(extras.get("eval", b"")) == len(self._modules):
+            for module, evaluates in zip(self._modules.values(), extras["eval"], strict=True):
                 module.training = not evaluates
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
@@ -130,8 +130,8 @@ class Module(Part):
             self.state()  # FSDP2 puts its shards back for it.
         return dict(self.thing.named_parameters())
 
-    def _look(self) -> Any:
-        """Returns its state."""
+    def _scan(self) -> Any:
+        """Lists its modules and parameters anew, and returns its state."""
         state = self.state()  # First: FSDP2 puts its shards back for it.
         self._modules: dict[str, torch.nn.Module] = dict(self.thing.named_modules())
         self._parameters: dict[str, torch.nn.Parameter] = dict(self.thing.named_parameters())
@@ -140,7 +140,7 @@ class Module(Part):
 
     def _owner(self, key: str) -> tuple[Any, str]:
         path, _, name = key.rpartition(".")
-        return self._modules.get(path, _NOBODY), name
+        return self._modules.get(path, _NO_MODULE), name
 
     def _loads_itself(self, key: str) -> bool:
         steps = key.split(".")
@@ -150,7 +150,7 @@ class Module(Part):
     def _reshape(self, key: str, info: TensorInfo, tensor: Any) -> Any:
         """`load_state_dict` only copies, unless a module has a way of its own."""
         owner, name = self._owner(key)
-        live = owner is not _NOBODY and getattr(owner, name, None) is tensor
+        live = owner is not _NO_MODULE and getattr(owner, name, None) is tensor
         if not live or replicas.is_sharded(tensor) or info.placements:
             return tensor
         dtype = leaves.dtype_named(info.dtype)

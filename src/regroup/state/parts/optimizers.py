@@ -22,9 +22,9 @@ class Optimizer(Part):
     def __init__(self, name: str, thing: Any, modules: Sequence[Module]) -> None:
         super().__init__(name, self._inner_of(thing))
         self._outer = thing
-        self._restored_changed = False  # It may have outlived a restart in that form.
+        self._restored_changed = False  # It may have outlived a restart with other groups.
         leftovers.watch(self.thing)
-        self.saved_form: dict[str, Any] = {}
+        self.saved_extras: dict[str, Any] = {}
         self._modules = modules
         self.begin()
 
@@ -36,7 +36,7 @@ class Optimizer(Part):
             self._loose |= {f"{at}/{index}": parameter for index, parameter in unnamed}
         self._gradients = Gradients(self._loose)
         self._ids: object = None
-        self._steady_form: object = None
+        self._cached_for: object = None
         self._first = self._names()
 
     def to_encode(self) -> Any:
@@ -44,22 +44,21 @@ class Optimizer(Part):
         if not set(map(type, states.values())) <= {dict}:
             return self.state()
         tensors = [value for values in states.values() for value in values.values()]
-        if not replicas.has_plain_state_dict(self.thing) or set(map(type, tensors)) != {
-            torch.Tensor
-        }:
+        only_tensors = set(map(type, tensors)) == {torch.Tensor}
+        if not (only_tensors and replicas.has_plain_state_dict(self.thing)):
             return self.state()
         self._names()
         outline = self._ids, list(map(id, states)), list(map(tuple, states.values()))
-        if (form := (outline, list(map(id, tensors)))) != self._steady_form:
-            self._steady_form = form
-            self._steady = tree.Steady(lambda: self.state()["state"])
+        if (form := (outline, list(map(id, tensors)))) != self._cached_for:
+            self._cached_for = form
+            self._cached = tree.Cached(lambda: self.state()["state"])
             self._indices = [group["params"] for group in self.state()["param_groups"]]
-        self._steady.tensors = tensors
+        self._cached.tensors = tensors
         both = zip(self.thing.param_groups, self._indices, strict=True)
         groups = [_settings(group) | {"params": indices} for group, indices in both]
-        return {"state": self._steady, "param_groups": groups}
+        return {"state": self._cached, "param_groups": groups}
 
-    def form(self) -> dict[str, Any]:
+    def extras(self) -> dict[str, Any]:
         names = self._names()
         return {
             "groups": self._joined,
@@ -68,7 +67,7 @@ class Optimizer(Part):
             "gradients": self._gradients.state(self._loose),
         }
 
-    def form_targets(self, saved: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    def extra_targets(self, saved: Any) -> Iterator[tuple[str, torch.Tensor]]:
         for name, info in saved["loose"].items():
             own = self._loose.get(name)
             if own is None or not isinstance(info, TensorInfo):
@@ -95,18 +94,18 @@ class Optimizer(Part):
             return
         known = self._named()
         # From memory, it may have outlived a restart and have changed since the snapshot.
-        may_differ = self.saved_form.get("changed") or (source.in_memory and source.same_ranks)
+        may_differ = self.saved_extras.get("changed") or (source.in_memory and source.same_ranks)
         if theirs and may_differ and all(name in known for group in theirs for name in group):
             return
         if sizes[0] != sizes[1]:
-            raise self._misfit(f"its groups have {sizes[0]} parameters, and these {sizes[1]}")
+            raise self._mismatch(f"its groups have {sizes[0]} parameters, and these {sizes[1]}")
         for there, here in zip(theirs, ours, strict=False):
             if odd := sorted(set(there) ^ set(here)):
-                raise self._misfit(f"only one of the two has {odd[0]} in that group")
+                raise self._mismatch(f"only one of the two has {odd[0]} in that group")
 
     def targets(self, saved: Any) -> dict[str, torch.Tensor]:
         if (names := self._saved_names()) and names != self._names():
-            self._regroup(names)
+            self._rebuild_groups(names)
         targets = {}
         for parameter, values in self._by_parameter(saved):
             for info in values.values() if replicas.is_sharded(parameter) else ():
@@ -118,9 +117,9 @@ class Optimizer(Part):
         return targets
 
     def load(self, state: Any) -> None:
-        self._restored_changed = bool(self.saved_form.get("changed"))
-        self._gradients.load(self.saved_form.get("gradients", {}), self._loose)
-        self.saved_form = {}
+        self._restored_changed = bool(self.saved_extras.get("changed"))
+        self._gradients.load(self.saved_extras.get("gradients", {}), self._loose)
+        self.saved_extras = {}
         self.thing.load_state_dict(state)
         # torch has cast each to its parameter's dtype, which would cost float32 moments their bits.
         for parameter, values in self._by_parameter(state):
@@ -132,13 +131,13 @@ class Optimizer(Part):
     def _inner_of(self, thing: Any) -> Any:
         return thing
 
-    def _regroup(self, names: Names) -> None:
+    def _rebuild_groups(self, names: Names) -> None:
         """`load_state_dict` then gives each group its settings."""
         known, groups = self._named(), self.thing.param_groups
         groups[:] = [{"params": [known[name] for name in group]} for group in names]
 
     def _saved_names(self) -> Names:
-        return [group.split("\n") if group else [] for group in self.saved_form.get("groups", ())]
+        return [group.split("\n") if group else [] for group in self.saved_extras.get("groups", ())]
 
     def _named(self) -> dict[str, torch.Tensor]:
         named = ((part.name, part.parameters()) for part in self._modules)
@@ -174,12 +173,12 @@ class Zero(Optimizer):
     def _inner_of(self, thing: Any) -> Any:
         return thing.optim
 
-    def form(self) -> dict[str, Any]:
-        form = super().form()
-        if form["changed"]:
+    def extras(self) -> dict[str, Any]:
+        extras = super().extras()
+        if extras["changed"]:
             raise StateError(f"{self.name} cannot be kept: ZeRO's groups have changed in the loop")
         groups = self._outer.param_groups
-        return form | {"outer": list(map(_settings, groups))}
+        return extras | {"outer": list(map(_settings, groups))}
 
     def candidates(self, parameters: set[int]) -> list[torch.Tensor]:
         return []
@@ -193,7 +192,8 @@ class Zero(Optimizer):
         super().check(saved, source)
 
     def load(self, state: Any) -> None:
-        for group, settings in zip(self._outer.param_groups, self.saved_form["outer"], strict=True):
+        saved = self.saved_extras["outer"]
+        for group, settings in zip(self._outer.param_groups, saved, strict=True):
             group.update(settings)
         super().load(state)
 
