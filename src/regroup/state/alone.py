@@ -14,7 +14,7 @@ from regroup.core.snapshot.manifest import Sharing
 from regroup.process import lock
 from regroup.state.capture.taking import Capture, Parts
 from regroup.state.checkpoint import disk
-from regroup.state.voice import say
+from regroup.state.ranks import say
 from regroup.torch_compat import flag, replicas
 
 DEFAULT_SAVE_EVERY = 100  # Steps, since ranks with no agent have no clock in common.
@@ -84,7 +84,7 @@ class Alone:
                 msgspec.msgpack.decode(each, type=tuple[str, dict[str, int]])
                 for each in replicas.gather_bytes(own, self._parts.gpu)
             ]
-            unable = max(words for words, _ in every)
+            unable = max(reason for reason, _ in every)
             if unable or not (keys := replication.unequal([sums for _, sums in every])):
                 return unable
             say(replication.differ(keys))
