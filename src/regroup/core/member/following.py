@@ -9,7 +9,7 @@ from regroup.core.job import assigning
 from regroup.core.job.state import Waiting, apply, as_of
 from regroup.core.member import leading, leaving
 from regroup.core.member import state as s
-from regroup.core.member.state import Active, Joining, Membership, Online, Retiring, Step
+from regroup.core.member.state import Active, Joining, Membership, Retiring, Step
 from regroup.core.wire import protocol as p
 from regroup.core.wire import rendezvous as r
 

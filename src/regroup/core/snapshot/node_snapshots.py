@@ -24,7 +24,7 @@ from regroup.core.wire import protocol as p
 from regroup.core.wire import snapshots as w
 from regroup.core.wire.peers import Chunk, Fetch, Flush, FromRank, Gone, PeerMessage, Relay, Tell
 
-FromJob = e.Assigned | e.Evicted | p.Dropped | p.Stop
+FromJob = e.Assigned | e.Evicted | p.Dropped | p.Torn | p.Stop
 FromMachine = e.RankSaid | e.RankDied | e.RanksDone | e.FromWriter | e.DirectoryLocked | e.Signalled
 Input = e.Tick | PeerMessage | FromMachine | FromJob | e.PeerLost
 
@@ -82,11 +82,15 @@ def _note(snapshots: Snapshots, event: Input, now: float) -> Step:
         case e.Signalled(signum=signal.SIGINT) if snapshots.settled:
             return coordinating.hear(snapshots, "", Abandon("Ctrl-C"), now)
         case p.Dropped() if index_of(snapshots.nodes, event.member.name) is not None:
+            return _tear(snapshots, now, tell=event.done)  # Else the leader ends the attempt.
+        case p.Torn():
             return _tear(snapshots, now)
         case e.PeerLost() if event.attempt == snapshots.place.attempt:
+            elsewhere = (
+                [] if snapshots.torn or snapshots.is_needed else [p.Undelivered(event.attempt)]
+            )
             snapshots, outputs = _tear(snapshots, now)
-            needed = any(held.looping for held in snapshots.states.values())
-            return snapshots, [*outputs, e.GrantsCut()] if needed else outputs
+            return snapshots, [*outputs, *elsewhere]
     return snapshots, []
 
 
@@ -190,7 +194,8 @@ def _flush(snapshots: Snapshots, now: float) -> Step:
     return snapshots, [snapshots.send(snapshots.nodes[0], "", Flush())] if snapshots.states else []
 
 
-def _tear(snapshots: Snapshots, now: float) -> Step:
-    snapshots = replace(snapshots, torn=True)
-    writing = snapshots.is_writing
-    return coordinating.hear(snapshots, "", _OUT_OF_REACH, now) if writing else (snapshots, [])
+def _tear(snapshots: Snapshots, now: float, tell: bool = True) -> Step:
+    snapshots, outputs = replace(snapshots, torn=True), list[a.Output]()
+    if snapshots.is_writing:
+        snapshots, outputs = coordinating.hear(snapshots, "", _OUT_OF_REACH, now)
+    return snapshots, [*outputs, e.GrantsCut()] if tell and snapshots.is_needed else outputs

@@ -75,6 +75,11 @@ class Snapshots(Record, frozen=True):
     def is_writing(self) -> bool:
         return any(coordinator.disk.writing for coordinator in self.coordinators.values())
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether some of this node's ranks are in a loop, and so depend on Grants."""
+        return any(held.looping for held in self.states.values())
+
     def of(self, state: str) -> Held:
         return self.states.get(state) or Held()
 

@@ -75,6 +75,12 @@ class Redo(Record, frozen=True, tag="fact.redo"):
     attempt: int
 
 
+class Undelivered(Record, frozen=True, tag="fact.undelivered"):
+    """Messages about snapshots were lost. No rank of this node waits for them, but others may."""
+
+    attempt: int
+
+
 class Cleared(Record, frozen=True, tag="fact.cleared"):
     """Nothing of the attempt runs on the node any more."""
 
@@ -111,6 +117,7 @@ Fact = (
     | Trouble
     | Collected
     | Redo
+    | Undelivered
     | Cleared
     | Settled
     | StopAsked
@@ -183,6 +190,12 @@ class Release(Record, frozen=True, tag="decision.release"):
     attempt: int
 
 
+class Torn(Record, frozen=True, tag="decision.torn"):
+    """This attempt can take no more snapshots."""
+
+    attempt: int
+
+
 class Notice(Record, frozen=True, tag="decision.notice"):
     """A wait is long. `incident` is what it will be in `left_s`, if it goes on."""
 
@@ -248,6 +261,7 @@ Decision = (
     | Settle
     | GiveUp
     | Release
+    | Torn
     | Notice
     | Straggling
     | Collect
