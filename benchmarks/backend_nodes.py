@@ -12,12 +12,15 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+from regroup.core import actions as a
+from regroup.core import events as e
 from regroup.core.diagnosis.evidence import Death, RankEvidence
 from regroup.core.job import assigning
+from regroup.core.launcher import new_parts
 from regroup.core.member import membership
-from regroup.core.member import state as s
 from regroup.core.spec import ClusterSpec, JobSpec
 from regroup.core.wire import protocol as p
+from regroup.core.wire.rendezvous import ToClient
 from regroup.rendezvous import client
 from regroup.torch_compat import server
 
@@ -32,8 +35,8 @@ class Counted:
         self._purpose = "restart"
         self.local_address = self._backend.local_address
         self.counts: Counter[str] = Counter()
-        for client in getattr(self._backend, "_clients", ()):
-            client.session.hooks["response"].append(self._note_request)
+        for member in getattr(self._backend, "_clients", ()):
+            member.session.hooks["response"].append(self._note_request)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -68,7 +71,7 @@ class Node:
             terms=spec.terms,
             arguments="0" * 16,
         )
-        self.membership = s.new_membership(spec, member, time.monotonic())
+        self.membership = new_parts(spec, member, time.monotonic()).membership
         self.wake_at = math.inf
         self._crowd = crowd
         self._client = client.Client(
@@ -79,9 +82,9 @@ class Node:
 
     def fail(self) -> None:
         self._failed = True
-        self.take(s.Tell(p.Trouble(self.membership.view.attempt, explained=True)))
+        self.take(p.Trouble(self.membership.job.attempt.number, explained=True))
 
-    def take(self, *events: s.Event) -> None:
+    def take(self, *events: membership.Input) -> None:
         news = deque(events)
         while news:
             self.membership, actions = membership.decide(
@@ -89,40 +92,37 @@ class Node:
             )
             for action in actions:
                 match action:
-                    case s.Obey():
-                        news += self._answer(action.decision)
-                    case s.Show(decision=p.Dropped()) | s.Exit():
+                    case a.Show(decision=p.Dropped()) | a.Exit():
                         raise SystemExit(f"a simulated node is out of the job: {action}")
-                    case s.Say():
+                    case a.Say():
                         print(f"a simulated node says: {action.text}")
-                    case s.Show() | s.Spare() | s.Evict():
-                        pass
-                    case _:
+                    case _ if isinstance(action, ToClient):
                         self._client.take(action)
+                    case _:
+                        news += self._answer(action)
 
-    def _answer(self, decision: p.Decision) -> list[s.Event]:
-        match decision:
-            case p.StartAttempt(attempt=attempt, assignments=assignments):
-                index = assigning.index_of(assignments, self.membership.name)
-                assert index is not None
-                self._ranks, self._failed = assignments[index].ranks, False
-                if attempt == 0:
+    def _answer(self, news: a.Output) -> list[membership.Input]:
+        match news:
+            case e.Assigned(start=start, place=place):
+                assert place is not None
+                self._ranks, self._failed = start.assignments[place.node_rank].ranks, False
+                if start.attempt == 0:
                     self._crowd.arrive()
-                offer = [s.Offer(decision.store_port + 1)] if index == 0 else []
-                return [*offer, s.Tell(p.Training(attempt, "warm"))]
-            case p.Testify():
-                return [s.Tell(p.Account(decision.attempt, self._evidence()))]
+                store = [e.StoreBound(start.store_port + 1)] if place.node_rank == 0 else []
+                return [*store, p.Training(start.attempt, "warm")]
+            case p.Collect():
+                return [p.Collected(news.attempt, news.purpose, self._evidence())]
             case p.EndAttempt():
-                return [s.Tell(p.Cleared(decision.attempt, self._evidence()))]
+                return [p.Cleared(news.attempt, self._evidence())]
             case p.Settle():
-                return [s.Tell(p.Settled(decision.attempt, decision.save))]
+                return [p.Settled(news.attempt, news.save)]
             case p.Recovered():
                 self._crowd.arrive()
         return []
 
     def _evidence(self) -> tuple[RankEvidence, ...]:
         # Another status each time: a failure that repeats is backed off.
-        death = Death(1 + self.membership.view.attempt % 100) if self._failed else None
+        death = Death(1 + self.membership.job.attempt.number % 100) if self._failed else None
         host, first = self.membership.member.host, self._ranks.start
         return tuple(
             RankEvidence(rank, host, rank, death=death if rank == first else None)
@@ -153,8 +153,8 @@ class Crowd:
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         for number in self._nodes:
-            self.inbox.put((number, s.Offer(30_000)))
-            self.inbox.put((number, s.Available()))
+            self.inbox.put((number, e.StoreBound(30_000)))
+            self.inbox.put((number, e.Available()))
         while True:
             number, news = self._next()
             node = self._nodes[number]
@@ -183,7 +183,7 @@ class Crowd:
             at, number = heapq.heappop(self._timers)
             if at == self._nodes[number].wake_at:
                 self._nodes[number].wake_at = math.inf
-                return number, s.Tick()
+                return number, e.Tick()
 
     def _listen(self) -> None:
         last = max(self._nodes)

@@ -146,7 +146,9 @@ def test_evidence_too_large_for_a_record_is_shortened_and_not_lost():
     ranks = tuple(
         RankEvidence(n, diagnostics=Said(raised=raised)) for n, raised in enumerate(traces)
     )
-    signed = records.pack(b"key", "place", records.Told("a", 0, 0.0, p.Account(0, ranks)))
+    signed = records.pack(
+        b"key", "place", records.Told("a", 0, 0.0, p.Collected(0, "verdict", ranks))
+    )
     assert len(records.unpack(b"key", "place", signed, records.Told).fact.ranks) == 64
 
 

@@ -14,7 +14,8 @@ from nodes import MEETING, TIMEOUT
 from regroup.core.spec import ClusterSpec
 from regroup.core.wire import protocol as p
 from regroup.core.wire import signing
-from regroup.core.wire.peers import PeerMessage, Signed, Want
+from regroup.core.wire.peers import Fetch, PeerMessage, Signed
+from regroup.core.wire.snapshots import SnapshotName
 from regroup.rendezvous import records
 from regroup.rendezvous.backend import entry_key
 from regroup.rendezvous.client import connect
@@ -96,7 +97,8 @@ def test_forged_oversized_and_replayed_records_are_ignored_and_counted(nodes):
         backend.post(box, value)
 
     ports = {c.laddr.port for c in psutil.Process(other.pid).net_connections() if not c.raddr}
-    want = msgspec.msgpack.encode(PeerMessage("me", 1, 0, "0/0", Want(1, True, 0)))
+    fetch = Fetch(SnapshotName("0/0", 0, 1), 1, 0)
+    want = msgspec.msgpack.encode(PeerMessage("me", 0, "0/0", fetch, number=1))
     body = msgspec.msgpack.encode(Signed(signing.sign(wrong, "any", want)))
     answers = []
     for port in ports:

@@ -1,6 +1,5 @@
 """`regroup replay`."""
 
-import json
 from collections.abc import Sequence
 
 from regroup.cli.parser import Parser
@@ -22,8 +21,7 @@ def main(arguments: Sequence[str]) -> int:
                 count += 1
                 if step.replayed != step.recorded:
                     print(f"line {step.line}: the actions differ")
-                    print("recorded:", json.dumps(step.recorded))
-                    print("replayed:", json.dumps(step.replayed))
+                    print(f"recorded: {step.recorded!r}\nreplayed: {step.replayed!r}")
                     return 1
                 if flags.state is not None and step.line + len(step.recorded) >= flags.state:
                     print(trace.state_line(step.launcher.parts), end="")

@@ -4,9 +4,10 @@ The launcher is pure, so a trace replays. What may hold a secret is left out, an
 """
 
 import base64
+import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -25,25 +26,24 @@ _STAND_IN = "XXXX"  # Valid as text and as base64.
 class Replayed(NamedTuple):
     line: int  # Of the event.
     launcher: Launcher
-    recorded: list[Any]  # The actions, as plain data.
-    replayed: list[Any]
+    recorded: list[Action]
+    replayed: list[Action]
 
 
 def state_line(parts: Parts) -> str:
     return json.dumps({"protocol": VERSION, "state": _plain(parts)}) + "\n"
 
 
-def event_lines(event: Event, actions: Iterable[Action], now: float) -> str:
-    lines = [{"at": now, "event": _plain(event), "actions": 0}]
+def event_lines(event: Event, actions: Sequence[Action], now: float) -> str:
+    lines = [{"at": now, "event": _plain(event), "actions": len(actions)}]
     lines += [{"at": now, "action": _plain(action)} for action in actions]
-    lines[0]["actions"] = len(lines) - 1
     return "".join(json.dumps(line) + "\n" for line in lines)
 
 
-def replay(lines: Iterable[bytes | str]) -> Iterator[Replayed]:
+def replay(lines: Iterable[bytes]) -> Iterator[Replayed]:
     """ValueError for what is no trace of this version's. An end that is cut short is left out."""
     numbered, launcher = enumerate(lines, 1), None
-    whole = ((number, line) for number, line in numbered if line[-1:] in (b"\n", "\n"))
+    whole = ((number, line) for number, line in numbered if line.endswith(b"\n"))
     for number, line in whole:
         try:
             record = json.loads(line)
@@ -54,13 +54,12 @@ def replay(lines: Iterable[bytes | str]) -> Iterator[Replayed]:
                 continue
             event, count = _typed(record["event"], Event), record["actions"]
             at = float(record["at"])
-            recorded = [
-                json.loads(x[1])["action"] for _, x in zip(range(count), whole, strict=False)
-            ]
+            following = itertools.islice(whole, count)
+            recorded = [_typed(json.loads(line)["action"], Action) for _, line in following]
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(f"line {number}: {type(error).__name__}: {error}") from error
         if len(recorded) == count:
-            replayed = [_plain(action) for action in launcher.handle(event, at)]
+            replayed = [_typed(_plain(action), Action) for action in launcher.handle(event, at)]
             yield Replayed(number, launcher, recorded, replayed)
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from simulation import Simulation
+from simulator.scripted import Scripted
 
 from regroup.core.diagnosis import hangs, stragglers
 from regroup.core.diagnosis.evidence import Death, Raised, RankEvidence
@@ -135,7 +135,7 @@ def test_members_survive_packing(ranks):
     assert list(unpack(pack(ranks))) == sorted(ranks)
 
 
-class Stalling(Simulation):
+class Stalling(Scripted):
     """Rank 0 waits for rank 1, and the probes answer every question."""
 
     def __init__(self, **spec):
@@ -166,7 +166,7 @@ def test_notices_come_ever_more_rarely_and_torchs_timeout_gets_its_cause():
     sim = Stalling()
     sim.stall()
     sim.wait(1800 - 0.7)
-    assert sim.times(p.Notice) == [60, 150, 375, 937.5] and sim.times(p.Look)[-1] == 1799
+    assert sim.times(p.Notice) == [60, 150, 375, 937.5] and sim.times(p.Collect)[-1] == 1799
     assert sim.report.incidents == ()
     sim.tell(0, m.Reported(Said(raised=Raised("Timed out", "", "timed-out"), status=1)))
     assert [(i.kind, i.rank, i.status) for i in sim.report.incidents] == [("hang", 1, 124)]
@@ -204,7 +204,7 @@ def test_a_stall_that_comes_with_every_step_is_looked_into_once():
         sim.stall()
         sim.wait(3)
         sim.tell(0, m.Moving())
-    assert len(sim.seen(p.Look)) == 1
+    assert len(sim.seen(p.Collect)) == 1
 
 
 @pytest.mark.parametrize(

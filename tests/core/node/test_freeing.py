@@ -3,12 +3,12 @@
 import itertools
 
 import pytest
-from simulation import Simulation
+from simulator.scripted import Scripted
 
+from regroup.core import actions as a
 from regroup.core import config
 from regroup.core.diagnosis.evidence import Diagnostics as Said
 from regroup.core.node import freeing
-from regroup.core.node import state as n
 from regroup.core.node.freeing import AbortWork, Blocked, Kill
 from regroup.core.wire import messages as m
 
@@ -44,7 +44,7 @@ def test_a_cleanup_gets_longer_and_its_end_is_explained():
 
 
 def aborted_in_place(answers=True):
-    sim = Simulation(max_restarts=1)
+    sim = Scripted(max_restarts=1)
     sim.train()
     sim.all_tell(m.Entered(0, 60.0))
     sim.raises(0, restartable=True)
@@ -57,7 +57,7 @@ def test_a_rank_that_cannot_stay_is_not_waited_for(stuck):
     sim = aborted_in_place()
     assert all(abort.spoils for _, abort in sim.seen(m.Abort))
     sim.tell(1, m.CannotStay("a reason", stuck))
-    assert "rank 1 gets a new process: a reason" in [said.text for _, said in sim.seen(n.Say)]
+    assert "rank 1 gets a new process: a reason" in [said.text for _, said in sim.seen(a.Say)]
     assert len(sim.seen(m.Kill)) == stuck and not sim.node.ranks[1].staying
 
 
@@ -65,5 +65,5 @@ def test_a_silent_rank_is_woken_and_the_cause_is_told_while_it_is_waited_for():
     sim = aborted_in_place(answers=False)
     assert [signal.signum for _, signal in sim.seen(m.Signal)] == [18]
     sim.wait(5)
-    [(_, said)] = sim.seen(n.Say)
+    [(_, said)] = sim.seen(a.Say)
     assert "rank 0 failed: ValueError: x" in said.text and "abort_timeout" in said.text

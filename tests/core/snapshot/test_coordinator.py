@@ -5,18 +5,20 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from regroup.core.snapshot import coordinator as book
+from regroup.core.snapshot import coordinator as c
 from regroup.core.snapshot.manifest import Piece, overlap, share_out
 from regroup.core.snapshot.replication import name_of
+from regroup.core.wire import peers
+from regroup.core.wire import snapshots as w
 
 RANKS = 3
 
 
 class World:
-    """Each move is one small act of a rank or the writer. A buffer holds (step, attempt) or junk."""
+    """Each move is one act of a rank or the writer. A buffer holds (step, attempt) or junk."""
 
     def __init__(self):
-        self.coordinator = book.Coordinator(RANKS)
+        self.coordinator = c.Coordinator(RANKS)
         self.buffers = [[None, None] for _ in range(RANKS)]
         self.attempt, self.disk, self.reading, self.published = -1, [], None, []
         self.drifting, self.voted = set(), {}
@@ -26,10 +28,10 @@ class World:
         self.attempt += 1
         self.grants, self.inboxes = {}, [[] for _ in range(RANKS)]
         self.ranks = [self.life(rank) for rank in range(RANKS)]
-        self.feed(book.NewAttempt(RANKS, whole=self.coordinator.whole))
+        self.feed(c.NewAttempt(RANKS, whole=self.coordinator.whole))
 
     def life(self, rank):
-        self.inboxes[rank].append(book.Open(1, b"folder", timed_saves=False))
+        self.inboxes[rank].append(w.Open(1, b"folder", timed_saves=False))
         step, apart = None, False
         while True:
             while rank not in self.grants:
@@ -38,7 +40,7 @@ class World:
             if grant.buffer is None:
                 return
             if step is None:
-                step = grant.whole.step if grant.whole else 0
+                step = grant.whole.name.step if grant.whole else 0
                 for buffers in self.buffers if grant.whole else ():  # A restore reads every rank's.
                     yield
                     assert buffers[grant.whole.buffer][0] == step
@@ -49,27 +51,30 @@ class World:
             yield
             apart = apart or bool(grant.unequal)
             checksums = {} if apart else {name_of("weight", ""): int(rank in self.drifting)}
-            vote = book.Vote(
-                step, save=step % 2 == 0, checksums=checksums, thorough=bool(grant.void)
+            vote = w.Vote(
+                w.SnapshotName("s", self.attempt, step),
+                save=step % 2 == 0,
+                checksums=checksums,
+                thorough=bool(grant.void),
             )
             self.voted[step, self.attempt, rank] = checksums
             self.inboxes[rank].append(vote)
 
     def feed(self, event):
-        self.coordinator, actions = book.decide(self.coordinator, event, 1.0)
+        self.coordinator, actions = c.decide(self.coordinator, event, 1.0)
         for action in actions:
-            if isinstance(action, book.Tell):
+            if isinstance(action, peers.Tell):
                 self.grants[action.rank] = action.grant
-            elif isinstance(action, book.Write):
+            elif isinstance(action, w.Write):
                 self.reading = [action, []]
-            elif isinstance(action, book.Commit):
-                self.feed(book.Committed(action.write.serial))
+            elif isinstance(action, w.Commit):
+                self.feed(w.Committed(action.write.serial))
 
     def move(self, name, rank):
         if name == "act":
             next(self.ranks[rank], None)
         elif name == "deliver" and self.inboxes[rank]:
-            self.feed(book.FromRank(rank, self.inboxes[rank].pop(0)))
+            self.feed(peers.FromRank(rank, self.inboxes[rank].pop(0)))
         elif name == "all":
             for rank in list(range(RANKS)) * 3:
                 self.move("act", rank), self.move("deliver", rank)
@@ -77,19 +82,19 @@ class World:
             self.write()
         elif name == "kill":
             self.ranks[rank], self.inboxes[rank] = iter(()), []
-            self.feed(book.Gone(rank))
+            self.feed(peers.Gone(rank))
         elif name == "drift":
             self.drifting ^= {rank}
         elif name == "restart":
             self.restart()
         elif name == "kill writer" and self.reading:
             self.reading = None
-            self.feed(book.WriterLost())
+            self.feed(w.WriterLost())
         if whole := self.coordinator.whole:
             [(step, attempt)] = {buffers[whole.buffer] for buffers in self.buffers}
             first, *others = (self.voted[step, attempt, rank] for rank in range(RANKS))
             assert all(other == first for other in others), "one copy is kept of what differs"
-            assert step == whole.step >= max(self.published, default=0)
+            assert step == whole.name.step >= max(self.published, default=0)
             self.published.append(step)
 
     def write(self):
@@ -98,12 +103,12 @@ class World:
         if len(read) < RANKS:
             read.append(self.buffers[len(read)][whole.buffer])
             if len(read) == RANKS:
-                self.feed(book.Copied(order.serial))
+                self.feed(w.Copied(order.serial))
         else:
-            assert len(set(read)) == 1 and read[0][0] == whole.step
-            self.disk.append(whole.step)
+            assert len(set(read)) == 1 and read[0][0] == whole.name.step
+            self.disk.append(whole.name.step)
             self.reading = None
-            self.feed(book.Written(order.serial))
+            self.feed(w.Written(order.serial))
 
 
 NAMES = (
@@ -134,25 +139,27 @@ def test_a_kill_at_every_point_of_a_run_leaves_the_newest_whole_step_for_the_dis
             world = World()
             for move in [*run[:point], ("kill", victim), *run[:9], ("restart", 0), *run]:
                 world.move(*move)
-            world.feed(book.Flush())
+            world.feed(peers.Flush())
             while world.reading:
                 world.write()
-            assert world.disk[-1] == world.coordinator.whole.step > 2
+            assert world.disk[-1] == world.coordinator.whole.name.step > 2
 
 
 def test_snapshots_go_on_once_ranks_keep_their_own_of_what_differs():
     world = World()
     for move in [("all", 0)] * 3 + [("drift", 1)]:
         world.move(*move)
-    before = world.coordinator.whole.step
+    before = world.coordinator.whole.name.step
     for _ in range(12):
         world.move("all", 0), world.move("write", 0)
-    assert world.coordinator.whole.step > before + 3
+    assert world.coordinator.whole.name.step > before + 3
 
 
 def test_the_default_interval_costs_under_two_percent():
-    coordinator = book.Coordinator(1)
-    coordinator, [tell] = book.decide(coordinator, book.FromRank(0, book.Vote(1, 0.1, 0.25)), 0.0)
+    coordinator = c.Coordinator(1)
+    coordinator, [tell] = c.decide(
+        coordinator, peers.FromRank(0, w.Vote(w.SnapshotName("s", 0, 1), 0.1, 0.25)), 0.0
+    )
     assert 0.01 < 0.1 / (tell.grant.interval * 0.25) < 0.02
 
 
@@ -175,11 +182,11 @@ def test_overlap():
 
 
 def test_a_write_that_a_restart_cuts_begins_again():
-    coordinator = book.Coordinator(1, settings=book.Open(1, b"folder", timed_saves=False))
-    coordinator, [first, _] = book.decide(
-        coordinator, book.FromRank(0, book.Vote(4, save=True)), 0.0
+    coordinator = c.Coordinator(1, settings=w.Open(1, b"folder", timed_saves=False))
+    coordinator, [first, _] = c.decide(
+        coordinator, peers.FromRank(0, w.Vote(w.SnapshotName("s", 0, 4), save=True)), 0.0
     )
-    coordinator, [again] = book.decide(
-        coordinator, book.NewAttempt(1, 2, coordinator.whole, anew=True), 1.0
+    coordinator, [again] = c.decide(
+        coordinator, c.NewAttempt(1, 2, coordinator.whole, anew=True), 1.0
     )
     assert (again.whole, again.serial) == (first.whole, first.serial + 1)

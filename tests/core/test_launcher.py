@@ -1,16 +1,16 @@
-import math
 import signal
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from simulation import Simulation
+from simulator.scripted import Scripted
 
+from regroup.core import actions as a
+from regroup.core import events as e
 from regroup.core.diagnosis.evidence import Death, Raised
 from regroup.core.diagnosis.evidence import Diagnostics as Said
 from regroup.core.drill.faults import parse_fault
 from regroup.core.job import state as job
-from regroup.core.node import state as n
 from regroup.core.wire import messages as m
 from regroup.core.wire import protocol as p
 
@@ -20,7 +20,7 @@ def delays(sim):
 
 
 def test_the_same_failure_backs_off_from_its_third_time():
-    sim = Simulation(max_restarts=20)
+    sim = Scripted(max_restarts=20)
     for _ in range(9):
         sim.fail()
         sim.wait(delays(sim)[-1])
@@ -29,7 +29,7 @@ def test_the_same_failure_backs_off_from_its_third_time():
 
 @pytest.mark.parametrize("progress", ["words", "collectives", "time"])
 def test_progress_or_other_words_mean_no_back_off(progress):
-    sim = Simulation(max_restarts=20)
+    sim = Scripted(max_restarts=20)
     for count in range(5):
         sim.wait(60 * (progress == "time"))
         sim.fail(
@@ -39,7 +39,7 @@ def test_progress_or_other_words_mean_no_back_off(progress):
 
 
 def test_evidence_is_taken_before_anything_is_aborted():
-    sim = Simulation(max_restarts=1)
+    sim = Scripted(max_restarts=1)
     sim.train()
     sim.raises(0)
     assert sim.seen(m.Ask) and not sim.seen(m.Abort)
@@ -49,7 +49,7 @@ def test_evidence_is_taken_before_anything_is_aborted():
 
 @pytest.mark.parametrize(("entered", "ended_at"), [(3, 1.0), (4, 0.0)])
 def test_a_rank_still_in_the_culprits_last_collective_may_meet_the_same_error(entered, ended_at):
-    sim = Simulation()
+    sim = Scripted()
     sim.train()
     sim.raises(0, collectives=3)
     sim.tell(1, m.Reported(Said(waiting=True, collectives=entered)))
@@ -58,7 +58,7 @@ def test_a_rank_still_in_the_culprits_last_collective_may_meet_the_same_error(en
 
 
 def test_a_victims_news_waits_for_the_culprits_death():
-    sim = Simulation()
+    sim = Scripted()
     sim.train()
     sim.tell(0, m.Reported(Said(raised=Raised("reset", "", "lost-contact"), status=1)))
     sim.wait(2)
@@ -66,20 +66,20 @@ def test_a_victims_news_waits_for_the_culprits_death():
     assert [(i.rank, i.kind) for i in sim.report.incidents] == [(1, "signal")]
 
 
-def test_each_mode_gives_way_to_the_next():
-    sim = Simulation(max_restarts=1)
+def test_each_way_of_ending_a_rank_gives_way_to_the_next():
+    sim = Scripted(max_restarts=1)
     sim.train()
     sim.exit(0, 3)
     sim.wait(3600)
     [(aborted, _)], [(termed, term)], [(killed, _)], [(given_up, _)] = map(
-        sim.seen, (m.Abort, m.Signal, m.Kill, n.GiveUp)
+        sim.seen, (m.Abort, m.Signal, m.Kill, a.KillKeeper)
     )
     assert (termed - aborted, killed - aborted, given_up - killed) == (1, 30, 15)
     assert term.signum == signal.SIGTERM and sim.report.attempts == 2
 
 
 def test_a_rank_that_unwinds_has_the_whole_grace():
-    sim = Simulation()
+    sim = Scripted()
     sim.train()
     sim.exit(0, 3)
     sim.tell(1, m.Reported(Said()), m.Unwinding())
@@ -88,7 +88,7 @@ def test_a_rank_that_unwinds_has_the_whole_grace():
 
 
 def test_downtime_runs_from_the_fault_to_the_new_groups():
-    sim = Simulation(max_restarts=1)
+    sim = Scripted(max_restarts=1)
     sim.fail()
     sim.wait(0.125)
     sim.train()
@@ -97,7 +97,7 @@ def test_downtime_runs_from_the_fault_to_the_new_groups():
 
 def test_every_counts_from_each_start_of_training_and_after_fires_once():
     faults = (parse_fault("kill:rank=any,every=30"), parse_fault("raise:rank=1,after=5"))
-    sim = Simulation(max_restarts=9, faults=faults)
+    sim = Scripted(max_restarts=9, faults=faults)
     for _ in range(2):
         sim.wait(2)
         sim.train()
@@ -108,10 +108,19 @@ def test_every_counts_from_each_start_of_training_and_after_fires_once():
 
 
 def test_an_injected_exception_that_ends_nothing_is_said():
-    sim = Simulation(faults=(parse_fault("raise:rank=1,after=1"),))
+    sim = Scripted(faults=(parse_fault("raise:rank=1,after=1"),))
     sim.train()
     sim.wait(60)
-    assert [at for at, said in sim.seen(n.Say) if "may have caught it" in said.text] == [6]
+    assert [at for at, said in sim.seen(a.Say) if "may have caught it" in said.text] == [6]
+
+
+def wait_out_the_trouble(sim):
+    """With no word from any rank, the job gets to a new attempt or to its end."""
+    for _ in range(20):
+        if isinstance(sim.launcher.membership.job.phase, job.Running | job.Over):
+            return
+        sim.wait(10)
+    raise AssertionError("a wait is endless")
 
 
 RANKS = st.integers(0, 2)
@@ -125,7 +134,7 @@ MOVES = st.one_of(
         st.just("tell"),
         RANKS,
         st.sampled_from(
-            [m.Reported(Said()), m.Unwinding(), n.Detached(100), m.WentCold("why", True)]
+            [m.Reported(Said()), m.Unwinding(), e.Detached(100), m.WentCold("why", True)]
             + [m.Entered(0, 5.0), m.Entered(1, 5.0), m.Parked(), m.Left()] * 2
             + [m.CannotStay("why", stuck) for stuck in (False, True)]
         ),
@@ -134,9 +143,9 @@ MOVES = st.one_of(
         st.just("feed"),
         st.sampled_from(
             [
-                *map(n.Signalled, (2, 10, 15)),
-                n.Broke(0, "the store"),
-                n.FromWorker(0, m.Died(Death(1))),
+                *map(e.Signalled, (2, 10, 15)),
+                e.StoreDied(0),
+                e.FromWorker(0, m.Died(Death(1))),
             ]
         ),
     ),
@@ -146,12 +155,11 @@ MOVES = st.one_of(
 @settings(max_examples=500)
 @given(st.integers(0, 3), st.lists(MOVES, max_size=40))
 def test_whatever_happens_the_budget_holds_and_no_wait_is_endless(budget, moves):
-    sim = Simulation(nproc=3, max_restarts=budget)
+    sim = Scripted(nproc=3, max_restarts=budget)
     for name, *arguments in moves:
         if not sim.finish:
             getattr(sim, name)(*arguments)
-            doomed = sim.job.phase in (job.Phase.JUDGING, job.Phase.ENDING, job.Phase.WAITING)
-            assert not doomed or sim.deadline < math.inf
+    wait_out_the_trouble(sim)
     attempts = [start.attempt for _, start in sim.seen(p.StartAttempt)]
     assert attempts == list(range(len(attempts)))
     assert (
@@ -159,7 +167,7 @@ def test_whatever_happens_the_budget_holds_and_no_wait_is_endless(budget, moves)
         <= budget
     )
     assert len({i.attempt for i in sim.report.incidents}) == len(sim.report.incidents)
-    sim.feed(n.Signalled(signal.SIGTERM))
+    sim.feed(e.Signalled(signal.SIGTERM))
     sim.wait(3600)
     assert len(sim.seen(p.Finish)) == 1 and not sim.living
     stops = [index for index, (_, item) in enumerate(sim.log) if isinstance(item, p.Stop)]

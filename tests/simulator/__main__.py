@@ -1,0 +1,5 @@
+import sys
+
+from simulator.histories import history
+
+print(history(int(sys.argv[1])).describe())
