@@ -143,6 +143,8 @@ def test_collectives_in_the_set_up_are_not_taken_for_training(jobs):
 
 def test_with_no_steps_it_says_what_was_not_shown(jobs):
     job = start(jobs, "--inject kill:after=0", GLOO, "ATTEMPT or forever()").ends(0)
+    head = job.out.splitlines()[0].split()
+    assert head == ["FAULT", "VERDICT", "RIGHT", "RUNG", "DOWNTIME", "LEFT", "RESULT"]
     assert rows(job)[0][-1] == "recovered"
     assert "came up again and ran to its end" in job.err and "Not shown: that it trains" in job.err
 

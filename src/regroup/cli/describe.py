@@ -16,6 +16,7 @@ from regroup.core.text import install_extra
 
 MAX_RANKS = 4096
 _DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+_NEVER_STOPS = ("SIGKILL", "SIGSTOP", "SIGTSTP", "SIGCONT", "SIGCHLD", "SIGCLD", "SIGPIPE")
 _DEFAULT_PRELOAD = ["torch._dynamo"]  # Optimizers and DDP import it, and it is as slow as torch.
 _NO_MEANING = {
     "monitor_interval": "regroup is told of each exit, and does not poll",
@@ -31,7 +32,10 @@ _IGNORED_VARIABLES = (
 
 
 def describe(
-    flags: argparse.Namespace, command: list[str], variables: Mapping[str, str]
+    flags: argparse.Namespace,
+    command: list[str],
+    variables: Mapping[str, str],
+    needs_moment: bool = True,  # Of each fault. `drill --compare` finds one by itself.
 ) -> tuple[JobSpec, list[str]]:
     notices = [
         f"--{name.replace('_', '-')} has no effect: {why}"
@@ -39,7 +43,7 @@ def describe(
         if getattr(flags, name) not in (None, "")
     ]
     notices += [f"{name} has no effect here" for name in _IGNORED_VARIABLES if name in variables]
-    meeting = rendezvous.describe(flags, variables, notices)
+    rdzv = rendezvous.describe(flags, variables, notices)
     nproc = _nproc(flags.nproc_per_node or "1")
     mode = _mode(flags)
     python = variables.get("PYTHON_EXEC", sys.executable) if mode != "run-path" else sys.executable
@@ -65,16 +69,16 @@ def describe(
     grace_s = flags.shutdown_timeout
     if grace_s is None:
         grace_s = _seconds(variables, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30.0)
-    most_ranks = nproc + (meeting.cluster.max_nodes - 1) * MAX_RANKS
+    most_ranks = nproc + (rdzv.cluster.max_nodes - 1) * MAX_RANKS
     spec = JobSpec(
-        run_id=meeting.run_id,
+        run_id=rdzv.run_id,
         command=tuple(command),
         nproc=nproc,
         mode=mode,
         python=python,
         role=flags.role or "default",
-        master_addr=meeting.master_addr,
-        master_port=meeting.master_port,
+        master_addr=rdzv.master_addr,
+        master_port=rdzv.master_port,
         max_restarts=flags.max_restarts or 0,
         no_restart_on=frozenset(numbers("--no-restart-on", flags.no_restart_on or [], 1, 255)),
         hang_timeout_s=flags.hang_timeout,
@@ -91,8 +95,8 @@ def describe(
         logs=_logs(flags, nproc, variables, notices),
         report=os.path.abspath(flags.report) if flags.report else None,
         metrics=_metrics(flags.metrics_port) if flags.metrics_port is not None else None,
-        faults=tuple(_fault(text, most_ranks) for text in flags.inject or []),
-        cluster=meeting.cluster,
+        faults=tuple(_fault(text, most_ranks, needs_moment) for text in flags.inject or []),
+        cluster=rdzv.cluster,
     )
     return spec, notices
 
@@ -134,9 +138,6 @@ def _stop_signals(names: str, notices: list[str]) -> tuple[int, ...]:
     return tuple(found)
 
 
-_NEVER_STOPS = ("SIGKILL", "SIGSTOP", "SIGTSTP", "SIGCONT", "SIGCHLD", "SIGCLD", "SIGPIPE")
-
-
 def _preload(lists: list[str]) -> tuple[str, ...]:
     names = [name.strip() for text in lists for name in text.split(",") if name.strip()]
     for name in names:
@@ -170,9 +171,9 @@ def _metrics(text: str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", number
 
 
-def _fault(text: str, nproc: int) -> Fault:
+def _fault(text: str, nproc: int, needs_moment: bool) -> Fault:
     try:
-        fault = parse_fault(text)
+        fault = parse_fault(text, needs_moment)
     except ValueError as error:
         raise Refusal(f"--inject {text}: {error}") from None
     if fault.rank is not None and fault.rank >= nproc:

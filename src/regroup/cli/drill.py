@@ -1,27 +1,21 @@
 """`regroup drill`."""
 
 import argparse
-import functools
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from regroup.cli import describe, flags, machine
 from regroup.core import config
 from regroup.core.drill import runs
-from regroup.core.drill.faults import Fault
-from regroup.core.drill.runs import Finding
-from regroup.core.drill.trail import Orders
 from regroup.core.spec import JobSpec, Refusal
 from regroup.core.text import plain
-from regroup.drill.compared_runs import Unusable, compare
-from regroup.drill.rehearsal import Interrupted, Stage, run_name, say
+from regroup.drill.runner import Interrupted, Runner, run_name
+from regroup.drill.series import Unusable, compare, try_each
 from regroup.drill.text import caveat, explanation, findings_table
+from regroup.report.console import say
 
 _HELP = f"""\
 usage: regroup drill [--compare] [FLAGS] SCRIPT [ARGUMENTS...]
@@ -48,16 +42,16 @@ def main(arguments: Sequence[str]) -> int:
     found.hang_timeout = found.hang_timeout or config.DRILL_HANG_TIMEOUT_S
     if found.max_restarts is None:
         found.max_restarts = runs.MAX_RESTARTS
-    spec, notices = _describe(found, command, comparing)
+    spec, notices = describe.describe(found, command, os.environ, needs_moment=not comparing)
     _check(spec)
     if spec.report:
         notices.append("--report has no effect: each run has its own, which --log-dir keeps")
     chosen = spec.logs.directory if spec.logs.directory != os.devnull else None
     folder, keep = _new_folder(chosen), bool(chosen)
     try:
-        stage = Stage(spec, _words(found), folder)
+        runner = Runner(spec, _spell_flags(found), folder)
         say(*notices)
-        findings, lines = compare(stage, spec) if comparing else (_run_all(stage, spec), [])
+        findings, lines = compare(runner, spec) if comparing else (try_each(runner, spec), [])
         failed = any(finding.failed for finding in findings)
         keep |= failed
     except Unusable as why:
@@ -73,7 +67,7 @@ def main(arguments: Sequence[str]) -> int:
     print(findings_table(findings), *map(plain, lines), sep="\n", flush=True)
     for number, finding in enumerate(findings, 1):
         if text := explanation(finding):
-            say(text + f" Output: {stage.log(run_name(number, finding.fault))}" * finding.failed)
+            say(text + f" Output: {runner.log(run_name(number, finding.fault))}" * finding.failed)
     if text := caveat(findings):
         say(text)
     if keep:
@@ -87,22 +81,6 @@ def _take_compare(words: list[str]) -> tuple[list[str], bool]:
         if flags.parse([*words[:at], "script"], {})[1] == ["script"]:
             return _take_compare(words[:at] + words[at + 1 :])[0], True
     return words, False
-
-
-def _describe(
-    found: argparse.Namespace, command: list[str], comparing: bool
-) -> tuple[JobSpec, list[str]]:
-    """With --compare a fault needs no moment, which `regroup run` would refuse."""
-    texts = found.inject or []
-    unplaced = [comparing and not re.search("(after|every|step)=", text) for text in texts]
-    found.inject = [
-        f"{text.rstrip(':')}{',' if '=' in text else ':'}step=1" if lacks else text
-        for text, lacks in zip(texts, unplaced, strict=True)
-    ]
-    spec, notices = describe.describe(found, command, os.environ)
-    pairs = zip(spec.faults, unplaced, strict=True)
-    faults = tuple(replace(fault, step=None) if lacks else fault for fault, lacks in pairs)
-    return replace(spec, faults=faults), notices
 
 
 def _check(spec: JobSpec) -> None:
@@ -121,7 +99,7 @@ def _check(spec: JobSpec) -> None:
     machine.check_command(spec)
 
 
-def _words(found: argparse.Namespace) -> list[str]:
+def _spell_flags(found: argparse.Namespace) -> list[str]:
     """The flags spelt out again, but for those that each run has of its own."""
     words = []
     for name, given in vars(found).items():
@@ -142,28 +120,3 @@ def _new_folder(parent: str | None) -> Path:
         raise Refusal(
             f"cannot write to {where}: {error.strerror}; give another --log-dir"
         ) from None
-
-
-def _run_all(stage: Stage, spec: JobSpec) -> list[Finding]:
-    faults = runs.plan(spec.faults, spec.nproc)
-    hang_timeout_s = spec.hang_timeout_s or config.DRILL_HANG_TIMEOUT_S
-
-    def try_out(fault: Fault, number: int) -> Finding:
-        enough = functools.partial(
-            runs.has_shown_enough, fault=fault, ranks=spec.nproc, hang_timeout_s=hang_timeout_s
-        )
-        run = stage.strike(fault, number, len(faults), Orders(), enough)
-        return runs.judge(fault, run, spec.nproc)
-
-    findings: list[Finding] = []
-    missed_s = None
-    for number, fault in enumerate(faults, 1):
-        if any(earlier.run and earlier.run.trail for earlier in findings):
-            fault = runs.after_a_step(fault, missed_s)
-        finding = runs.passed_over(fault, spec.nproc, findings) or try_out(fault, number)
-        if runs.missed_the_steps(finding, given=bool(spec.faults)):
-            say("the script has a State, and the fault did not come between its steps; once more")
-            missed_s = fault.after_s
-            finding = try_out(runs.after_a_step(fault, missed_s), number)
-        findings.append(finding)
-    return findings

@@ -1,1 +1,1 @@
-"""`regroup drill`: running a job with rehearsed faults, and saying how it fared."""
+"""`regroup drill`: running a job with injected faults, and saying how it fared."""

@@ -1,5 +1,6 @@
 """The launcher's own lines on stderr."""
 
+import contextlib
 import os
 import select
 from collections.abc import Iterable
@@ -14,6 +15,11 @@ def render(lines: Iterable[str]) -> bytes:
     texts = (plain(line).replace("\n", "\\n") for line in lines)
     shown = "".join(f"{'' if text.startswith(' ') else prefix}{text}\n" for text in texts)
     return shown.encode(errors="backslashreplace")
+
+
+def say(*lines: str) -> None:
+    with contextlib.suppress(OSError):
+        write(2, render(lines))
 
 
 def write(fd: int, data: bytes) -> None:

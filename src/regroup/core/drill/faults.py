@@ -41,7 +41,7 @@ class Plan(Record, frozen=True):
     fired: int = 0
 
 
-def parse_fault(text: str) -> Fault:
+def parse_fault(text: str, needs_moment: bool = True) -> Fault:
     """Read `kill:rank=1,after=5`. A ValueError says what is wrong with it."""
     kind, _, rest = text.partition(":")
     if kind not in get_args(FaultKind):
@@ -52,7 +52,7 @@ def parse_fault(text: str) -> Fault:
         if key not in ("rank", "after", "every", "step") or key in settings:
             raise ValueError("rank=, after=, every= and step= are the settings, each at most once")
         settings[key] = value
-    if not settings.keys() & {"after", "every", "step"}:
+    if needs_moment and not settings.keys() & {"after", "every", "step"}:
         raise ValueError("say when, with after=SECONDS, every=SECONDS or step=N")
     rank = settings.get("rank", "any")
     if rank != "any" and not _is_count(rank):

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple, get_args
 from msgspec.structs import replace
 
 from regroup.core import config
-from regroup.core.config import PROGRESS_S
 from regroup.core.diagnosis.incident import Incident, Kind
 from regroup.core.drill.faults import Fault, FaultKind
 from regroup.core.drill.trail import Trail, is_beyond, steps_of
@@ -67,7 +66,7 @@ class Finding(NamedTuple):
     incident: Incident | None = None  # The first.
     right: bool | None = None
     left: tuple[str, ...] | None = None
-    relapse: Incident | None = None
+    second: Incident | None = None
     run: Run | None = None
 
     @property
@@ -88,14 +87,14 @@ def needs_peers(fault: Fault) -> bool:
     return _EXPECTED[fault.kind] == "hang"
 
 
-def passed_over(fault: Fault, ranks: int, earlier: Sequence[Finding]) -> Finding | None:
+def skipped(fault: Fault, ranks: int, earlier: Sequence[Finding]) -> Finding | None:
     """If a run with this fault could show nothing."""
     if any(finding.result in ("own-failure", "not-started", "unrepeatable") for finding in earlier):
         return Finding(fault, "not-run")
     return Finding(fault, "needs-peers") if ranks == 1 and needs_peers(fault) else None
 
 
-def patience_s(hang_timeout_s: float) -> float:
+def timeout_s(hang_timeout_s: float) -> float:
     """For the verdict once the fault is due, and again for the recovery."""
     return 60 + 5 * hang_timeout_s
 
@@ -115,7 +114,7 @@ def has_shown_enough(
     are not known has to outlast the time in which a hang shows.
     """
     if not trail:
-        return up_s >= max(PROGRESS_S, 1.5 * hang_timeout_s)
+        return up_s >= max(config.PROGRESS_S, 1.5 * hang_timeout_s)
     if _came_before_steps(fault, trail):
         return True  # The run will be done again.
     return up_s >= config.DRILL_TRAIN_ON_S and is_beyond(trail, fault.rank or 0, ranks)

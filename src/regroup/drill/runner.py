@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -16,6 +16,7 @@ import psutil
 from regroup.core import config
 from regroup.core.drill import runs, trail
 from regroup.core.drill.faults import Fault, spell_fault
+from regroup.core.drill.runs import Run
 from regroup.core.drill.trail import Orders, Trail
 from regroup.core.report import Report
 from regroup.core.spec import JobSpec
@@ -24,7 +25,7 @@ from regroup.drill.scratch import Scratch, scratch
 from regroup.drill.text import name_fault, name_moment, name_verdict
 from regroup.process import channel, jobs, linux, tree
 from regroup.process.signals import SignalPipe
-from regroup.report import console
+from regroup.report.console import say
 from regroup.report.reading import Unreadable, read_report
 from regroup.report.words import duration
 
@@ -41,23 +42,18 @@ class Interrupted(Exception):
         self.signum = signum
 
 
-def say(*lines: str) -> None:
-    with contextlib.suppress(OSError):
-        console.write(2, console.render(lines))
-
-
 def run_name(number: int, fault: Fault) -> str:
     return f"{number}-{fault.kind}"
 
 
-class Stage:
+class Runner:
     """This process is a subreaper, so whatever outlives a launcher becomes its child."""
 
     def __init__(self, spec: JobSpec, flags: Sequence[str], folder: Path) -> None:
         self._folder = folder
         self._spec = spec
         self._flags = flags
-        self.patience_s = runs.patience_s(spec.hang_timeout_s or config.DRILL_HANG_TIMEOUT_S)
+        self.timeout_s = runs.timeout_s(spec.hang_timeout_s or config.DRILL_HANG_TIMEOUT_S)
         ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else set()
         self._signals = SignalPipe(set(_STOPS) - ignored)
         self._inherited = set(tree.descendants())  # As from a shell's `exec ... > >(tee log)`.
@@ -66,25 +62,24 @@ class Stage:
     def log(self, name: str) -> Path:
         return self._folder / f"{name}.log"
 
-    def strike(
-        self, fault: Fault, number: int, of: int, orders: Orders, enough: Enough
-    ) -> runs.Run:
+    def with_fault(self, fault: Fault, number: int, of: int, orders: Orders, enough: Enough) -> Run:
         turn = f"[{number}/{of}]"
         say(f"{turn} {name_fault(fault)}, {name_moment(fault)}")
         follow = functools.partial(self._follow, fault=fault, turn=turn, enough=enough)
         return self._run(run_name(number, fault), [fault], orders, follow)
 
-    def unbroken(self, name: str, enough: Enough) -> runs.Run:
-        follow = functools.partial(self._follow_unbroken, enough=enough)
-        return self._run(name, [], Orders(compare=True), follow)
+    def unbroken(self, name: str, enough: Enough) -> Run:
+        return self._run(
+            name, [], Orders(compare=True), lambda polls, _: self._follow_unbroken(polls, enough)
+        )
 
     def _run(
         self,
         name: str,
         faults: Sequence[Fault],
         orders: Orders,
-        follow: Callable[[Launcher, Path, Scratch], runs.Run],
-    ) -> runs.Run:
+        follow: Callable[[Iterator[Run], int], Run],
+    ) -> Run:
         path, parent = self._folder / f"{name}.json", os.getpid()
         path.unlink(missing_ok=True)  # Of a run that is being done again.
         own = [*(f"--inject={spell_fault(fault)}" for fault in faults), f"--report={path}"]
@@ -100,77 +95,73 @@ class Stage:
                 preexec_fn=lambda: linux.die_with_parent(parent),
             )
             try:
-                run = follow(launcher, path, notes)
+                run = follow(self._poll(launcher, path, notes), launcher.pid)
             finally:
                 try:
                     stopped = self._stop(launcher)
                 finally:
-                    left = self._sweep(launcher)
+                    left = self._kill_leftovers(launcher)
             return run._replace(left=left, stopped=stopped)
 
-    def _follow(
-        self,
-        launcher: Launcher,
-        path: Path,
-        notes: Scratch,
-        fault: Fault,
-        turn: str,
-        enough: Enough,
-    ) -> runs.Run:
-        """Until the job has ended, has shown enough, or has taken too long."""
-        run = runs.Run(Report(run_id=""))
-        deadline = time.monotonic() + (fault.after_s or 0) + self.patience_s
-        up_at = asked_at = 0.0
-        noted = 0
-        while True:
+    def _poll(self, launcher: Launcher, path: Path, notes: Scratch) -> Iterator[Run]:
+        """What the job has shown so far, again and again until it has ended."""
+        report, ended = Report(run_id=""), False
+        while not ended:
             self._pause()
-            ended, now = launcher.poll() is not None, time.monotonic()
-            before, report = run.report, _read(path) or run.report
-            if report.incidents and not before.incidents:
+            ended = launcher.poll() is not None
+            with contextlib.suppress(OSError, Unreadable), path.open("rb") as file:
+                report = read_report(file)
+            yield Run(report, trail=notes.read())
+
+    def _follow(
+        self, polls: Iterator[Run], pid: int, fault: Fault, turn: str, enough: Enough
+    ) -> Run:
+        """Until the job has ended, has shown enough, or has taken too long."""
+        deadline = time.monotonic() + (fault.after_s or 0) + self.timeout_s
+        up_at = asked_at = 0.0
+        noted, has_verdict, collectives = 0, False, None
+        for run in polls:
+            report, now = run.report, time.monotonic()
+            if report.incidents and not has_verdict:
                 say(f"{turn} verdict: {name_verdict(report.incidents[0])}")
-                deadline = now + self._spec.grace_s + self.patience_s
+                has_verdict, deadline = True, now + self._spec.grace_s + self.timeout_s
             if runs.is_up_again(report) and not up_at:
                 up_at, downtime = now, duration(report.incidents[0].downtime_s)
                 say(f"{turn} up again after {downtime}; watching it")
-                deadline = now + self.patience_s
-            run = run._replace(report=report, trail=notes.read(), watched_s=up_at and now - up_at)
-            if trail.length(run.trail) > noted and (
-                up_at or (fault.step and not report.injections)
-            ):
-                noted, deadline = trail.length(run.trail), max(deadline, now + self.patience_s)
-            if ended or runs.has_gone_wrong(report) or now > deadline:
-                return run
-            if up_at and enough(run.trail, run.watched_s):
-                return run
+                deadline = now + self.timeout_s
+            awaits_steps = up_at or (fault.step and not report.injections)
+            if awaits_steps and trail.length(run.trail) > noted:
+                noted, deadline = trail.length(run.trail), max(deadline, now + self.timeout_s)
+            watched_s = up_at and now - up_at
+            done = up_at and enough(run.trail, watched_s)
+            if done or runs.has_gone_wrong(report) or now > deadline:
+                break
             if up_at and not run.trail and now >= asked_at + config.DRILL_ASK_S:
-                asked_at = now
-                run = run._replace(collectives=_collectives(launcher.pid) or run.collectives)
+                asked_at, collectives = now, _collectives(pid) or collectives
+        return run._replace(watched_s=watched_s, collectives=collectives)
 
-    def _follow_unbroken(
-        self, launcher: Launcher, path: Path, notes: Scratch, enough: Enough
-    ) -> runs.Run:
-        report, noted, stepped_at = Report(run_id=""), 0, 0.0
-        deadline = time.monotonic() + self.patience_s
-        while True:
-            self._pause()
-            ended, now = launcher.poll() is not None, time.monotonic()
-            report, seen = _read(path) or report, notes.read()
-            if trail.length(seen) > noted:
-                noted, deadline = trail.length(seen), now + self.patience_s
-            if not stepped_at and trail.steps_of(seen, 0, 0):
+    def _follow_unbroken(self, polls: Iterator[Run], enough: Enough) -> Run:
+        noted, stepped_at = 0, 0.0
+        deadline = time.monotonic() + self.timeout_s
+        for run in polls:
+            now = time.monotonic()
+            if trail.length(run.trail) > noted:
+                noted, deadline = trail.length(run.trail), now + self.timeout_s
+            if not stepped_at and trail.steps_of(run.trail, 0, 0):
                 stepped_at = now
-            done = stepped_at and enough(seen, now - stepped_at)
-            if done or ended or report.incidents or now > deadline:
-                return runs.Run(report, trail=seen)
+            done = stepped_at and enough(run.trail, now - stepped_at)
+            if done or run.report.incidents or now > deadline:
+                break
+        return run
 
     def _stop(self, launcher: Launcher) -> bool:
         launcher.send_signal(next(iter(self._spec.stop_signals), signal.SIGTERM))
-        deadline = time.monotonic() + self._spec.grace_s + self.patience_s
+        deadline = time.monotonic() + self._spec.grace_s + self.timeout_s
         while launcher.poll() is None and time.monotonic() < deadline:
             self._pause()
         return launcher.poll() is not None
 
-    def _sweep(self, launcher: Launcher) -> tuple[str, ...]:
+    def _kill_leftovers(self, launcher: Launcher) -> tuple[str, ...]:
         launcher.kill()
         launcher.wait()
         left = tree.describe(self._strays())
@@ -188,14 +179,6 @@ class Stage:
         select.select([self._signals], [], [], config.SLOW_POLL_S)
         for signum in self._signals.take():
             raise Interrupted(signum)
-
-
-def _read(path: Path) -> Report | None:
-    try:
-        with path.open("rb") as file:
-            return read_report(file)
-    except (OSError, Unreadable):
-        return None
 
 
 def _collectives(pid: int) -> int | None:
