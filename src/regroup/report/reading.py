@@ -1,6 +1,6 @@
 """A report from a file that may have been cut short, saved again, or never been one."""
 
-import codecs
+import json
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -12,20 +12,12 @@ MAX_BYTES = 256 << 20
 MAX_ENTRIES = 200_000
 _MAX_COUNT = 2**31
 _MAX_MOMENT = 1e11  # Seconds; the year 5138.
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # It begins as UTF-16's does.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (b"{\0", "utf-16-le"),
-    (b"\0{", "utf-16-be"),
-)
 _NO_REPORT = "is not a report; give the file that `regroup run --report FILE` writes"
 _CUT_SHORT = "is cut short; copy it again, whole"
 
 
 class Unreadable(Exception):
-    """The text follows the file's name, and ends with the mend."""
+    """The text follows the file's name, and ends with what to do."""
 
 
 class _Keys(msgspec.Struct):
@@ -42,8 +34,10 @@ def read_report(file: BinaryIO) -> Report:
     if len(data) > MAX_BYTES:
         raise Unreadable(f"is over {MAX_BYTES >> 20} MiB, the most that is read; is it a report?")
     try:
-        report = _decode(_as_utf8(data))
-    except UnicodeError as error:
+        report = _decode(data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        if b"{" not in error.object[: error.start]:
+            raise Unreadable(_NO_REPORT) from None
         if "truncated" in str(error) or "end of data" in str(error):
             raise Unreadable(_CUT_SHORT) from None
         raise Unreadable("is not UTF-8 or UTF-16 text; save it as UTF-8") from None
@@ -57,26 +51,19 @@ def read_report(file: BinaryIO) -> Report:
     return report
 
 
-def _as_utf8(data: bytes) -> bytes:
-    for mark, encoding in _ENCODINGS:
-        if data.startswith(mark):
-            data = data.decode(encoding).encode()
-            break
-    return data.removeprefix(codecs.BOM_UTF8)
-
-
-def _decode(data: bytes) -> Report:
-    if not data or data.isspace():
+def _decode(text: str) -> Report:
+    """Not with json.loads, which takes three times as long over a long job's report."""
+    if not text or text.isspace():
         raise Unreadable("is empty; give the file that `regroup run --report FILE` writes")
-    if not data.lstrip().startswith(b"{"):
+    if not text.lstrip().startswith("{"):
         raise Unreadable(_NO_REPORT)
     try:
-        keys = msgspec.json.decode(data, type=_Keys)
+        keys = msgspec.json.decode(text, type=_Keys)
     except msgspec.DecodeError as error:
         malformed = not isinstance(error, msgspec.ValidationError)
-        if malformed and ("truncated" in str(error) or not data.rstrip().endswith(b"}")):
+        if malformed and ("truncated" in str(error) or not text.rstrip().endswith("}")):
             raise Unreadable(_CUT_SHORT) from None
-        ours = all(key in data for key in (b'"format"', b'"run_id"'))
+        ours = all(key in text for key in ('"format"', '"run_id"'))
         raise Unreadable(_damaged(str(error)) if ours else _NO_REPORT) from None
     if keys.format > FORMAT:
         raise Unreadable(
@@ -85,7 +72,7 @@ def _decode(data: bytes) -> Report:
     if keys.format < 1 or not (keys.run_id and keys.outcome and keys.incidents):
         raise Unreadable(_NO_REPORT)
     try:
-        return msgspec.json.decode(data, type=Report)
+        return msgspec.json.decode(text, type=Report)
     except msgspec.DecodeError as error:
         raise Unreadable(_damaged(str(error))) from None
 
