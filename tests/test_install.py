@@ -25,6 +25,7 @@ def test_a_wheel_runs_outside_the_checkout(jobs):
     assert str(site) in job.incident["summary"] and (site / "regroup/py.typed").exists()
     assert (site / "regroup/include/regroup/abort.h").exists()
     assert (site / "regroup/report/page.css").exists()
+    assert (site / "regroup/report/page.html").exists()
 
 
 def test_the_example_learns_through_a_kill(jobs):

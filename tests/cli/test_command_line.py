@@ -135,6 +135,12 @@ def test_the_agents_side_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+def test_a_run_does_not_import_jinja2():
+    modules = "regroup.cli.run, regroup.cli.describe, regroup.agent.loop"
+    code = f"import sys, {modules}; sys.exit('jinja2' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 @pytest.mark.parametrize(
     ("cgroup", "file"),
     [

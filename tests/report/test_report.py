@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from regroup.agent.queries import Queries
 from regroup.cli import main
 from regroup.core import figures
-from regroup.core.diagnosis.incident import Incident
+from regroup.core.diagnosis.incident import Incident, OtherError, Party
 from regroup.core.report import Report, Span
 from regroup.core.spec import JobSpec, Place
 from regroup.core.status import JobStatus, Query
@@ -52,8 +52,8 @@ def holds(whole, part):
 
 
 def test_a_stored_report_of_format_1_opens_whole(report):
-    report = reading.read_report(io.BytesIO(STORED.encode()))
-    assert holds(json.loads(msgspec.json.encode(report)), REPORT)
+    opened = reading.read_report(io.BytesIO(STORED.encode()))
+    assert holds(json.loads(msgspec.json.encode(opened)), REPORT)
     status, out, _ = report(REPORT)
     assert status == 0 and "succeeded; 5 attempts, 4 incidents" in out and "99.2% of 37.6 s" in out
     assert all(incident["summary"] in out for incident in REPORT["incidents"])
@@ -137,6 +137,17 @@ def test_users_text_stays_text_in_the_terminal(report):
     text = "\x1b[2J\r\u202e[red]\nJob forged: succeeded"
     out = report(with_incident(summary=text, host=text, traceback=text, notes=[text]))[1]
     assert not set(out) & set("\x1b\r\u202e") and "[red]" in out and "\nJob forged" not in out
+
+
+def test_control_characters_and_lone_surrogates_are_spelt_out_in_the_page():
+    text = "<b>\x1b\u202e\udcff{{ 1 }}"
+    others = {"parties": (Party((0,), text, text),), "other_errors": (OtherError((0,), "", text),)}
+    odd = Incident(kind="exit", summary=text, host=text, traceback=text, notes=(text,), **others)
+    for count in (1, 1000):
+        incidents = (msgspec.structs.replace(odd, at=1),) * count
+        html = page(Report(run_id=text, incidents=incidents, timeline=(Span(0, 0, 2, 1, 1),)))
+        assert not set(html) & set("\x1b\u202e\udcff") and "<b>\\x1b" not in html
+        assert r"<pre>&lt;b&gt;\x1b\u202e\udcff{{ 1 }}</pre>" in html
 
 
 def test_where_the_time_went():

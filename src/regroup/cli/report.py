@@ -4,14 +4,13 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from typing import BinaryIO
 
 from regroup.cli.parser import Parser, count
 from regroup.core.report import Report
 from regroup.core.spec import Refusal
-from regroup.process import jobs
 from regroup.report import console
 from regroup.report.files import replace_file
-from regroup.report.page import page
 from regroup.report.reading import Unreadable, read_report
 from regroup.report.summary import incident_text, report_text
 
@@ -19,7 +18,7 @@ from regroup.report.summary import incident_text, report_text
 def main(arguments: Sequence[str]) -> int:
     parser = Parser(
         prog="regroup report",
-        description="Show a finished or running job's its attempts, incidents and downtime.",
+        description="Show a finished or running job's attempts, incidents and downtime.",
     )
     add = parser.add_argument
     add(
@@ -38,10 +37,12 @@ def main(arguments: Sequence[str]) -> int:
     else:
         raise Refusal(f"attempt {flags.attempt} has no incident; leave --attempt out to see all", 1)
     if flags.html is not None:
+        from regroup.report.page import page  # Not before: Jinja2 is slow to import.
+
         _write(flags.html, page(report, now), flags.file)
     print(text, flush=True)
     if flags.html is not None:
-        console.write(2, console.render([f"the page is {flags.html}"]))
+        console.say(f"the page is {flags.html}")
     return 0
 
 
@@ -50,14 +51,11 @@ def _read(name: str) -> tuple[Report, float | None]:
     try:
         if name == "-":
             return read_report(sys.stdin.buffer), None
-        if os.path.isfile(name) or not name or os.sep in name or not (found := jobs.named(name)):
-            with open(name, "rb") as file:
-                return read_report(file), None
-        [address] = found
-        if not (told := jobs.open_report(address)):
-            raise Refusal(f"the job {name} did not send its report; name its --report file", 1)
-        with told:
-            return read_report(told), time.time()
+        if name and os.sep not in name and not os.path.isfile(name) and (sent := _ask_job(name)):
+            with sent:
+                return read_report(sent), time.time()
+        with open(name, "rb") as file:
+            return read_report(file), None
     except Unreadable as why:
         raise Refusal(f"{'the input' if name == '-' else name} {why}", 1) from None
     except FileNotFoundError:
@@ -66,6 +64,17 @@ def _read(name: str) -> tuple[Report, float | None]:
         ) from None
     except OSError as error:
         raise Refusal(f"cannot read {name}: {error.strerror}; name a report's file", 1) from None
+
+
+def _ask_job(name: str) -> BinaryIO | None:
+    from regroup.process import jobs  # Not before: it imports much that a file does not need.
+
+    if not (found := jobs.named(name)):
+        return None
+    [address] = found
+    if not (sent := jobs.open_report(address)):
+        raise Refusal(f"the job {name} did not send its report; name its --report file", 1)
+    return sent
 
 
 def _write(path: str, html: str, source: str) -> None:

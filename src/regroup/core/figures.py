@@ -1,5 +1,6 @@
 """What a report adds up to: where the time went, and who failed how often."""
 
+import functools
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
@@ -32,9 +33,11 @@ class Times(NamedTuple):
     def useful(self) -> float | None:
         return max(1 - self.down_s / self.total_s, 0.0) if self.total_s else None
 
-    def slice_of(self, moment: float, slices: int) -> int:
-        place = (moment - self.start) / self.total_s if self.total_s else 0.0
-        return int(min(max(place * slices, 0), slices - 1))
+    def place_of(self, moment: float) -> float:
+        """From 0 at the start to 1 at the end."""
+        if moment <= self.start:
+            return 0.0
+        return (moment - self.start) / (self.end - self.start) if moment < self.end else 1.0
 
 
 def times(report: Report, now: float | None = None) -> Times | None:
@@ -74,8 +77,8 @@ def _union(intervals: Iterable[Interval]) -> tuple[Interval, ...]:
 def down_shares(times: Times, slices: int) -> list[float]:
     """For each of so many equal slices of the job, the share of it that was downtime."""
     shares = [0.0] * slices
-    for interval in times.down:
-        start, end = ((moment - times.start) / times.total_s * slices for moment in interval)
+    for began_at, ended_at in times.down:
+        start, end = times.place_of(began_at) * slices, times.place_of(ended_at) * slices
         for index in range(int(start), min(int(end) + 1, slices)):
             shares[index] += min(end, index + 1) - max(start, index)
     return [min(share, 1.0) for share in shares]
@@ -97,4 +100,9 @@ def grouped(
 
 def cause_of(incident: Incident) -> tuple[str, str]:
     """Equal for incidents whose words differ only in their numbers."""
-    return incident.kind, _NUMBER.sub("#", incident.summary[:200])
+    return incident.kind, _without_numbers(incident.summary[:200])
+
+
+@functools.cache  # A long job says the same things over and over.
+def _without_numbers(text: str) -> str:
+    return _NUMBER.sub("#", text)

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from regroup.core.diagnosis.incident import Kind
 from regroup.core.diagnosis.stragglers import waited_for
+from regroup.core.figures import downtime_s
 from regroup.core.report import Report
 from regroup.core.spec import Refusal
 
@@ -50,9 +51,8 @@ class Metrics(Collector):
         for kind in get_args(Kind):
             incidents.add_metric([kind], kinds[kind])
         yield incidents
-        downtime_s = sum(incident.downtime_s or 0 for incident in report.incidents)
         yield CounterMetricFamily(
-            "regroup_downtime_seconds", "From faults to recoveries.", downtime_s
+            "regroup_downtime_seconds", "From faults to recoveries.", downtime_s(report.incidents)
         )
         if snapshot:
             step, age_s = snapshot[0], time.monotonic() - snapshot[1]

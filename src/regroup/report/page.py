@@ -1,104 +1,119 @@
-"""`regroup report --html`: one file, with no script and no request."""
+"""`regroup report --html`: one file, with no script and no request. Its layout is in page.html."""
 
-from collections.abc import Callable, Iterator, Sequence
-from importlib import resources
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+import jinja2
 
 from regroup import __version__
-from regroup.core import figures
+from regroup.core import figures, text
 from regroup.core.diagnosis.incident import Incident
+from regroup.core.figures import Times
 from regroup.core.report import Report
-from regroup.core.text import counted, one_line
-from regroup.report import words
-from regroup.report.incidents import causes, listing
-from regroup.report.markup import Markup, tag
-from regroup.report.timeline import timeline
-from regroup.report.verdict import straggler_line
+from regroup.report import verdict, words
 
-_MAX_BARS = 8
-_CAUSES_FROM = 10
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy"'
-    " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+_SUMMARY = 160
+_MAX_TICKS = 7
+# The units of the time axis: the seconds in each, and how many of it may lie between two ticks.
+_UNITS = (
+    ("s", 1, (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30)),
+    ("min", 60, (1, 2, 5, 10, 20, 30)),
+    ("h", 3600, (1, 2, 6, 12)),
+    ("d", 86400, tuple(2**power for power in range(32))),
 )
 
 
 def page(report: Report, now: float | None = None) -> str:
-    style = Markup(resources.files("regroup.report").joinpath("page.css").read_text("utf-8"))
-    title = tag("title", f"{one_line(report.run_id)}: regroup report")
-    head = tag("head", _HEAD, title, tag("style", style))
-    body = tag("body", tag("main", *_sections(report, now)))
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
-
-
-def _sections(report: Report, now: float | None) -> Iterator[Markup]:
-    times, incidents = figures.times(report, now), report.incidents
-    stale = report.outcome == "running" and now is None
-    yield tag(
-        "header",
-        tag("h1", one_line(report.run_id)),
-        tag(f"span.outcome.{report.outcome}", words.outcome(report)[:40]),
-        tag("p.note", words.setting(report), f" {words.NOT_LIVE}" * stale),
+    return _JINJA.get_template("page.html").render(
+        report=report,
+        incidents=report.incidents,
+        injected=sum(incident.injected for incident in report.incidents),
+        times=figures.times(report, now),
+        stale=report.outcome == "running" and now is None,
     )
-    yield tag("div.figures", *_figures(report, times))
-    if times and times.total_s:
-        yield _section("Timeline", timeline(report, times), tag("p.note", words.USEFUL))
-    elif report.attempts and not times:
-        yield _section("Timeline", tag("p.note", words.NO_TIMELINE))
-    if incidents:
-        by_rank = _section("Incidents by rank", _bars(incidents, words.rank_of))
-        yield tag(
-            "div.pair", by_rank, _section("Incidents by host", _bars(incidents, words.host_of))
-        )
-    if len(incidents) >= _CAUSES_FROM:
-        yield _section("Commonest causes", causes(incidents))
-    title = "Incidents, newest first" if len(incidents) > 1 else "Incidents"
-    yield _section(title, listing(incidents) if incidents else tag("p", "None."))
-    if stragglers := report.stragglers[-_MAX_BARS:]:
-        lines = (tag("p", f"Attempt {s.attempt}: {straggler_line(s)}") for s in stragglers)
-        cut = f", the last {len(stragglers)} of {len(report.stragglers):,}"
-        yield _section("Stragglers" + cut * (stragglers != report.stragglers), *lines)
-    yield tag("footer.note", f"regroup {__version__}")
 
 
-def _section(title: str, *content: str) -> Markup:
-    return tag("section", tag("h2", title), *content)
-
-
-def _figures(report: Report, times: figures.Times | None) -> Iterator[Markup]:
-    incidents = report.incidents
-    useful = ("-", "not known")
-    if times and times.useful is not None:
-        useful = (words.percent(times.useful), f"of {words.duration(times.total_s)}")
-    injected = sum(incident.injected for incident in incidents)
-    restart_modes = figures.grouped(
-        [i for i in incidents if i.recovery != "none"], lambda i: i.recovery
+def _as_lines(incidents: Sequence[Incident]) -> str:
+    """Up to 20,000 of them, which a loop in the template would be slow over."""
+    return "\n".join(
+        f"{i.attempt:<6} {words.moment(i.at)}  {i.kind:<9}  {_culprit(i):<18}  {i.recovery:<10}"
+        f" {words.duration(i.downtime_s):>8}  {_short_summary(i)}"
+        for i in reversed(incidents)
     )
-    for name, value, remark in (
-        ("Useful time", *useful),
-        ("Downtime", words.downtime(report, times), words.recoveries(incidents)),
-        ("Incidents", f"{len(incidents):,}", f"{injected:,} injected" * bool(injected)),
-        (
-            "Attempts",
-            f"{report.attempts:,}",
-            ", ".join(f"{len(g):,}\xa0{mode}" for mode, g in restart_modes),
-        ),
-    ):
-        yield tag("section", tag("h2", name), tag("strong", value), tag("p.note", remark))
 
 
-def _bars(incidents: Sequence[Incident], key: Callable[[Incident], str]) -> Markup:
-    groups = figures.grouped(incidents, key)
-    most, cells = len(groups[0][1]), []
-    for name, group in groups[:_MAX_BARS]:
-        kinds = sorted(figures.grouped(group, lambda incident: incident.kind))
-        parts = (
-            tag(f"i.{kind}", style=f"width:{len(g) / most:.1%}", title=f"{kind}: {len(g):,}")
-            for kind, g in kinds
-        )
-        label = tag("span", one_line(name), title=one_line(name))
-        cells += [label, tag("div", *parts), tag("b", f"{len(group):,}")]
-    if rest := groups[_MAX_BARS:]:
-        held = counted(sum(len(group) for _, group in rest), "incident")
-        cells.append(tag("p.note", f"And {len(rest):,} more, with {held}."))
-    return tag("div.bars", *cells)
+def _culprit(incident: Incident) -> str:
+    names = [f"rank {incident.rank}" * (incident.rank is not None), incident.host or ""]
+    return text.one_line(", ".join(filter(None, names))[:_SUMMARY]) or "none"
+
+
+def _short_summary(incident: Incident) -> str:
+    return text.one_line(incident.summary[:_SUMMARY])
+
+
+def _kinds_by_slice(incidents: Sequence[Incident], times: Times, slices: int) -> list[Counter[str]]:
+    counts: list[Counter[str]] = [Counter() for _ in range(slices)]
+    for incident in incidents:
+        if incident.at is not None:
+            counts[min(int(times.place_of(incident.at) * slices), slices - 1)][incident.kind] += 1
+    return counts
+
+
+def _ticks(times: Times) -> Iterator[tuple[float, str]]:
+    unit, unit_s, step = next(
+        (unit, unit_s, step)
+        for unit, unit_s, steps in _UNITS
+        for step in steps
+        if times.total_s / (step * unit_s) <= _MAX_TICKS
+    )
+    for index in range(int(0.95 * times.total_s / (step * unit_s)) + 1):
+        yield times.start + index * step * unit_s, f"{index * step:g} {unit}"
+
+
+def _place(times: Times, start: float, end: float | None = None) -> str:
+    left, right = times.place_of(start), times.place_of(end or start)
+    return f"left:{left:.3%}" + ("" if end is None else f";width:{max(right - left, 0):.3%}")
+
+
+def _printable(value: object) -> object:
+    """Autoescaping leaves control characters as they are. A macro's output is a subclass of str."""
+    return text.plain(value) if type(value) is str else value
+
+
+_JINJA = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(os.path.dirname(__file__)),
+    autoescape=True,
+    extensions=["jinja2.ext.do"],
+    undefined=jinja2.StrictUndefined,
+    finalize=_printable,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+    optimized=False,  # For one rendering, that costs more than it saves.
+)
+_JINJA.filters.update(
+    commas="{:,}".format,
+    counted=text.counted,
+    css_percent="{:.1%}".format,
+    culprit=_culprit,
+    duration=words.duration,
+    grouped=figures.grouped,
+    moment=words.moment,
+    name_ranks=text.name_ranks,
+    one_line=text.one_line,
+    short_summary=_short_summary,
+)
+_JINJA.globals.update(
+    as_lines=_as_lines,
+    field=attrgetter,
+    figures=figures,
+    kinds_by_slice=_kinds_by_slice,
+    place=_place,
+    text=text,
+    ticks=_ticks,
+    verdict=verdict,
+    version=__version__,
+    words=words,
+)

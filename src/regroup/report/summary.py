@@ -25,8 +25,8 @@ def report_text(report: Report, now: float | None = None) -> str:
     if len(incidents) > _MAX_ROWS:
         parts.append(_causes(incidents))
     if len(incidents) > 1:
-        tallies = [("By rank", words.rank_of), ("By host", words.host_of)]
-        parts.append(_lines(f"{title}: {_tally(incidents, key)}" for title, key in tallies))
+        keys = [("By rank", words.rank_of), ("By host", words.host_of)]
+        parts.append(_lines(f"{title}: {_counts(incidents, key)}" for title, key in keys))
     if stragglers := report.stragglers[-_MAX_GROUPS:]:
         parts.append(_lines(f"Attempt {s.attempt}: {straggler_line(s)}" for s in stragglers))
     if incidents:
@@ -93,7 +93,7 @@ def _causes(incidents: Sequence[Incident]) -> str:
     return table([("TIMES", "KIND", "DOWNTIME", "CAUSE"), *rows]) + more
 
 
-def _tally(incidents: Sequence[Incident], key: Callable[[Incident], str]) -> str:
+def _counts(incidents: Sequence[Incident], key: Callable[[Incident], str]) -> str:
     groups = figures.grouped(incidents, key)
     shown = [f"{_short(name)} ({len(group):,})" for name, group in groups[:_MAX_GROUPS]]
     rest = len(groups) - len(shown)

@@ -1,7 +1,7 @@
 """A report's figures in words, the same for the terminal and the page."""
 
+import time
 from collections.abc import Sequence
-from datetime import datetime, timezone
 from statistics import median
 
 from regroup.core import figures
@@ -34,7 +34,7 @@ def duration(seconds: float | None) -> str:
 
 
 def moment(at: float | None) -> str:
-    return "-" if at is None else f"{datetime.fromtimestamp(at, timezone.utc):%Y-%m-%d %H:%M:%S}"
+    return "-" if at is None else time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(at))
 
 
 def percent(share: float) -> str:
