@@ -54,7 +54,7 @@ def test_a_port_that_is_taken_is_refused_before_anything_starts(jobs):
     ("module", "flags", "extra"),
     [
         ("prometheus_client", "--metrics-port=1", "metrics"),
-        ("etcd3gw", "--nnodes=2 --rdzv-backend=etcd --rdzv-id=x", "etcd"),
+        ("requests", "--nnodes=2 --rdzv-backend=etcd --rdzv-id=x", "etcd"),
     ],
 )
 def test_a_missing_extra_names_the_install_command(jobs, module, flags, extra):

@@ -21,16 +21,12 @@ MAX_NODES = 16_384
 _MAX_ID = 256
 _MAX_SECRET = 1 << 16
 _PORTS = {"static": None, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
-# Each setting of --rdzv-conf, with the names that torchrun's several backends have for it.
-_SETTINGS = {
-    "join_timeout": ("timeout",),
-    "last_call_timeout": (),
-    "is_host": (),
-    "any_arguments": (),
-    "protocol": (),
-    "ca_cert": ("cacert",),
-    "cert": ("ssl_cert",),
-    "key": ("ssl_cert_key",),
+# The other names that torchrun's several backends have for settings of --rdzv-conf.
+_ALIASES = {
+    "timeout": "join_timeout",
+    "cacert": "ca_cert",
+    "ssl_cert": "cert",
+    "ssl_cert_key": "key",
 }
 
 
@@ -156,7 +152,7 @@ def _backend(
         raise Refusal("port 0 is a free one that no other node could know; name a port")
     if not backend.startswith("etcd"):
         return replace(cluster, backend="tcpstore", endpoints=tuple(endpoints))
-    if importlib.util.find_spec("etcd3gw") is None:
+    if importlib.util.find_spec("requests") is None:
         raise Refusal(f"--rdzv-backend etcd needs its client: {install_extra('etcd')}", 1)
     if cluster.job_id == "none":
         raise Refusal("--rdzv-backend etcd needs --rdzv-id, to tell this job from others there")
@@ -169,8 +165,7 @@ def _settings(text: str | None) -> dict[str, str]:
     pairs = [re.fullmatch("([^=]+)=(.+)", item) for item in text.split(",")] if text else []
     if not all(pairs):
         raise Refusal(f"--rdzv-conf {text}: give KEY=VALUE,KEY=VALUE")
-    names = {alias: name for name, aliases in _SETTINGS.items() for alias in aliases}
-    return {names.get(p[1].strip(), p[1].strip()): p[2].strip() for p in pairs if p}
+    return {_ALIASES.get(p[1].strip(), p[1].strip()): p[2].strip() for p in pairs if p}
 
 
 def _configured(cluster: ClusterSpec, settings: dict[str, str], notices: list[str]) -> ClusterSpec:

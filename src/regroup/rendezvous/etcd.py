@@ -1,6 +1,7 @@
-"""etcd as a backend, through its v3 API's JSON gateway. A lease is a key under a lease."""
+"""etcd as a backend, through its v3 API's JSON gateway. A node holds a key under a lease."""
 
 import base64
+import collections
 import contextlib
 import json
 import math
@@ -12,30 +13,32 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import requests
-from etcd3gw.client import Etcd3Client
-from etcd3gw.exceptions import Etcd3Exception
 
 from regroup.core.spec import ClusterSpec
 from regroup.rendezvous.backend import JOB_KEY, LEASES, Unavailable, entry_key
 
 _PAGE = 128  # Also the most operations that etcd allows in a transaction by default.
-_ERRORS = (Etcd3Exception, requests.RequestException, OSError, ValueError, KeyError)
+_ERRORS = (requests.RequestException, OSError, ValueError, KeyError)
 
 
 class EtcdBackend:
     def __init__(self, cluster: ClusterSpec) -> None:
         self._cluster = cluster
         self._prefix = f"/regroup/{urllib.parse.quote(cluster.job_id, safe='')}/"
-        self._clients = [_client(cluster, *endpoint) for endpoint in cluster.endpoints]
-        self._patience_s = self._least_s = max(cluster.node_timeout_s / 5, 1.0)
+        self._endpoints = collections.deque(cluster.endpoints)
+        self._session = requests.Session()
+        self._session.trust_env = False  # A proxy for the internet is no way to the cluster's etcd.
+        self._session.verify = cluster.ca_cert or True
+        if cluster.cert and cluster.key:
+            self._session.cert = cluster.cert, cluster.key
+        self._timeout_s = self._base_timeout_s = max(cluster.node_timeout_s / 5, 1.0)
         self._lease: tuple[str, str] | None = None  # Whose it is, and its id.
         self.get(JOB_KEY)
-        endpoint = self._clients[0].host, self._clients[0].port
         try:
-            with socket.create_connection(endpoint, cluster.node_timeout_s) as probe:
+            with socket.create_connection(self._endpoints[0], cluster.node_timeout_s) as probe:
                 self.local_address: str = probe.getsockname()[0]
         except OSError as error:
-            raise Unavailable(_words(error)) from error
+            raise Unavailable(_reason(error)) from error
 
     def get(self, key: str) -> bytes | None:
         return _first(self._ask("kv/range", key=self._key(key)))
@@ -111,20 +114,18 @@ class EtcdBackend:
 
     def _ask(self, path: str, **request: Any) -> Any:
         """Of the member that last answered, and failing that of each other in turn."""
-        for _ in self._clients:
-            client = self._clients[0]
-            client.timeout = self._patience_s
+        for _ in self._cluster.endpoints:
             try:
-                answer = client.post(client.get_url(path), json=request)
+                answer = self._send(path, request, self._timeout_s).json()
             except _ERRORS as error:
                 failure = error
-                self._clients.append(self._clients.pop(0))
+                self._endpoints.rotate(-1)
             else:
-                self._patience_s = self._least_s
+                self._timeout_s = self._base_timeout_s
                 return answer
         # Or a large record, or a slow etcd, would never get through.
-        self._patience_s = min(2 * self._patience_s, 8 * self._least_s)
-        raise Unavailable(_words(failure)) from failure
+        self._timeout_s = min(2 * self._timeout_s, 8 * self._base_timeout_s)
+        raise Unavailable(_reason(failure)) from failure
 
     def _watch(self, span: dict[str, str]) -> Iterator[list[Any]]:
         """What is there, and then what is put. Ends when the member may have stopped telling."""
@@ -132,33 +133,21 @@ class EtcdBackend:
         yield answer.get("kvs", [])
         since = int(answer["header"]["revision"]) + 1
         request = {"create_request": {**span, "start_revision": since, "filters": ["NODELETE"]}}
-        client, quiet_s = self._clients[0], self._cluster.node_timeout_s / 2
-        # The library's own Watcher has no timeout, and hides a broken stream.
-        with (
-            contextlib.suppress(*_ERRORS),
-            client.session.post(
-                client.get_url("watch"), json=request, stream=True, timeout=quiet_s
-            ) as stream,
-        ):
+        quiet_s = self._cluster.node_timeout_s / 2
+        with contextlib.suppress(*_ERRORS), self._send("watch", request, quiet_s) as stream:
             for line in stream.iter_lines(chunk_size=None):
                 result = json.loads(line)["result"] if line else {}
                 if result.get("canceled"):
                     return
                 yield [event["kv"] for event in result.get("events", ())]
 
-
-def _client(cluster: ClusterSpec, host: str, port: int) -> Etcd3Client:
-    client = Etcd3Client(
-        host,
-        port,
-        "https" if cluster.tls else "http",
-        cluster.ca_cert,
-        cluster.key,
-        cluster.cert,
-        api_path="/v3/",
-    )
-    client.session.trust_env = False  # A proxy for the internet is no way to the cluster's etcd.
-    return client
+    def _send(self, path: str, request: Any, timeout_s: float) -> requests.Response:
+        scheme, (host, port) = "https" if self._cluster.tls else "http", self._endpoints[0]
+        url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}/v3/{path}"
+        response = self._session.post(url, json=request, timeout=timeout_s, stream=path == "watch")
+        if response.status_code != requests.codes.ok:
+            raise requests.HTTPError(response.text or response.reason)
+        return response
 
 
 def _text(raw: bytes) -> str:
@@ -173,8 +162,8 @@ def _first(answer: Any) -> bytes | None:
     return _value(answer["kvs"][0]) if answer.get("kvs") else None
 
 
-def _words(error: Exception) -> str:
+def _reason(error: Exception) -> str:
     """The innermost reason, without the layers that the HTTP libraries put around it."""
-    text = str(getattr(error, "detail_text", None) or error)
+    text = str(error)
     inner = re.search(r"\[(?:Errno -?\d+|SSL[^\]]*)\] ([^'\"(]+)|(timed out)", text)
     return (inner[1] or inner[2]).strip() if inner else text[:200]
