@@ -1,5 +1,7 @@
 """`regroup report`."""
 
+import argparse
+import gc
 import os
 import sys
 import time
@@ -29,6 +31,16 @@ def main(arguments: Sequence[str]) -> int:
     add("--html", metavar="OUT", help="also write it as one self-contained web page")
     add("--attempt", metavar="N", type=count, help="print only this attempt's incident, in full")
     flags = parser.parse_args(arguments)
+    gc.disable()  # A long report is very many objects with no cycle, which it would walk in vain.
+    try:
+        _show(flags)
+    finally:
+        gc.freeze()  # Nor need it walk Jinja2 as Python exits.
+        gc.enable()
+    return 0
+
+
+def _show(flags: argparse.Namespace) -> None:
     report, now = _read(flags.file)
     if flags.attempt is None:
         text = report_text(report, now)
@@ -43,7 +55,6 @@ def main(arguments: Sequence[str]) -> int:
     print(text, flush=True)
     if flags.html is not None:
         console.say(f"the page is {flags.html}")
-    return 0
 
 
 def _read(name: str) -> tuple[Report, float | None]:
