@@ -2,12 +2,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 CUDA_TORCH ?= torch==2.14.1
 SEED ?= 0
+HISTORIES ?= 100000
 BIN := .venv/bin
 CUDA_BIN := .venv-cuda/bin
 # Real cards if there are any, and else the stand-in.
 ON_GPUS := $(if $(wildcard /dev/nvidia[0-9]*),,tests/nccl/standin/fakegpu.py $(CUDA_BIN)/python --)
 
-.PHONY: demo test test-quick test-newer-torch test-nccl gpu-check lint bench soak
+.PHONY: demo test test-quick test-newer-torch test-nccl gpu-check mutants lint bench soak
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -50,7 +51,11 @@ bench: .venv/ready
 	-$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks $(ONLY)
 
+mutants: .venv/ready
+	$(BIN)/python tests/mutants.py
+
 soak: .venv/ready
+	HISTORIES=$(HISTORIES) SEED=$(SEED) $(BIN)/pytest --numprocesses 2 tests/core/test_histories.py
 	PROGRAMS=2000 SEED=$(SEED) $(BIN)/pytest --numprocesses 2 tests/state/test_programs.py
 	$(BIN)/python -m benchmarks soak-in-place soak-warm --faults 800 --seed $(SEED)
 	$(BIN)/python -m benchmarks soak-nodes --faults 400 --seed $(SEED)

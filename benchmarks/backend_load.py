@@ -51,7 +51,7 @@ def backend_load(runs: int, sizes: Sequence[int] = SIZES) -> Listing:
             " the leader from its box. A restart lasts from the fault until every node has read"
             f" that the job has recovered; all nodes share {CROWDS + 1} processes on this machine."
             " Imaginary ranks send no tracebacks or stacks, so real ones send more bytes.",
-            "The extrapolation is linear. When assignments change, every node also reads the whole list.",
+            "The extrapolation is linear. When nodes change, each also reads the whole list.",
             f"Renewals and checks are under `--node-timeout {NODE_TIMEOUT_S}`. Each node makes one"
             f" of each {1 / RENEW_EVERY:g} times per timeout, and the leader and its deputy check"
             " up to 10 times a second. They are extrapolated by that rule, which at the default"

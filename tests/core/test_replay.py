@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from simulator.histories import history
+from simulator.histories import history, short_logs
 
 from regroup.core import trace
 
@@ -9,7 +9,9 @@ from regroup.core import trace
 def lines_of(cluster, host, skip=0):
     steps = [step for step in cluster.history if step[1] == host][skip:]
     text = "".join(trace.event_lines(event, actions, now) for _, _, event, actions, _, now in steps)
-    return (trace.state_line(steps[0][4]) + text).encode().splitlines(keepends=True) if steps else []
+    return (
+        (trace.state_line(steps[0][4]) + text).encode().splitlines(keepends=True) if steps else []
+    )
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -18,7 +20,8 @@ def test_a_trace_replays_from_any_point(seed):
     for machine in cluster.machines:
         for skip in (0, 10 + seed, 50 + 2 * seed):
             lines = lines_of(cluster, machine.host, skip)
-            steps = list(trace.replay(lines))
+            with short_logs():
+                steps = list(trace.replay(lines))
             assert len(steps) == sum(b'"event":' in line for line in lines)
             assert [step.replayed for step in steps] == [step.recorded for step in steps]
 

@@ -25,7 +25,7 @@ def transfer():
 def test_a_hang_ends_at_torchs_timeout(jobs, backend, call, flags):
     script = """
     def main():
-        join(timeout_s=5)
+        join(timeout_s=100 if regroup.attempt() else 5)  # A new process may be slow to come.
         for step in range(4):
             if first_try(1) and step == 2:
                 forever()
@@ -172,7 +172,7 @@ def test_with_blocking_wait(jobs):
 def test_a_stopped_rank_is_not_waited_for(jobs):
     script = """
     def main():
-        join(timeout_s=5)
+        join(timeout_s=100 if regroup.attempt() else 5)
         total()
         if first_try(1):
             os.kill(os.getpid(), signal.SIGSTOP)

@@ -20,7 +20,8 @@ class Cluster:
 
     def __init__(self, low=1, high=1, nodes=None, *, seed=0, timeout_s=4.0, **settings):
         """With no number of `nodes`, it is a job for one machine, which needs no back end."""
-        times = {"node_timeout_s": timeout_s, "join_timeout_s": 60.0, "last_call_s": 0.5}
+        times = {"node_timeout_s": timeout_s, "join_timeout_s": 60.0}
+        times["last_call_s"] = settings.pop("last_call_s", 0.5)
         cluster = ClusterSpec("etcd", (("etcd", 1),), "id", low, high, **times)
         self.spec = JobSpec(
             "id",

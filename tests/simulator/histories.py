@@ -31,6 +31,11 @@ PASSING = {fault for fault in FAULTS if "for_s" in inspect.signature(fault).para
 FOR_EVER = {Cluster.freeze_keeper, Cluster.freeze_template, Cluster.freeze_writer}
 
 
+def short_logs():
+    """So that latecomers meet summaries. A history's trace replays only under this too."""
+    return mock.patch.object(leading, "SUMMARY_EVERY", 4)
+
+
 def history(seed, tracing=False):
     """Run it to its end. A broken invariant is raised with all that led to it."""
     draw = random.Random(seed)
@@ -58,7 +63,7 @@ def history(seed, tracing=False):
         **settings,
     )
     try:
-        with mock.patch.object(leading, "SUMMARY_EVERY", 4):
+        with short_logs():
             cluster.wait(0.4 + draw.random() * (1 + cluster.steps * cluster.step_s))
             for _ in range(draw.randint(1, 5)):
                 strike(cluster, draw, timeout_s)

@@ -16,7 +16,7 @@ class Invariants:
         self.term = self.restarts = 0
         self.over = False
         self.voters = defaultdict(set)
-        self.newest = {}  # By attempt: what it began with, or the last that all its ranks voted for.
+        self.newest = {}  # By attempt: what it began with, or the last that all ranks voted for.
         self.told = defaultdict(
             list
         )  # By attempt and node: what its ranks have been told is whole.

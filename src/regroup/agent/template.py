@@ -44,7 +44,7 @@ class Template:
         self._loop.send(self._channel, self._standing[-1])
 
     def fork(self, order: m.ToTemplate, *sockets: socket.socket) -> socket.socket:
-        """Returns our end of the fork's channel, which takes orders before the fork has happened."""
+        """Returns our end of the fork's channel. It takes orders before the fork has happened."""
         self._loop.drain(self._channel)
         if self._channel.ended:  # The launcher has yet to hear of that.
             self._start()

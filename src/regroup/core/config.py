@@ -9,6 +9,8 @@ FENCE = 0.9  # Ranks are killed before their node's lease has run out.
 FENCE_SLACK = 0.05  # For a keeper to answer then, before the launcher does it in its place.
 BLIND = 0.5  # A node that could not look for so long may have been cut off along with the others.
 RIVAL = 1.5  # A launcher with a taken --node-rank waits for its predecessor's lease to run out.
+ETCD_CALL = 0.2  # Then another member is asked. No less than a second.
+ETCD_WATCH = 0.5  # A watch that is silent for so long may be broken, and is begun again.
 OUT_OF_REACH = 3.0  # A node gives up on the back end, or on a peer. By then it has been dropped.
 
 # Membership.
@@ -126,6 +128,7 @@ TEE_S = 0.1  # Too short for a reader to notice.
 GROUPLESS_AFTER_S = 10.0  # For --inject, a script that has begun no group by then needs none.
 CAUGHT_S = 5.0  # An injected exception that has failed no rank by then was caught.
 AWAIT_FAULT_S = 10.0  # It comes as soon as the node's other ranks have done the step too.
+DRILL_TIMEOUT_S = 60.0  # For a verdict or a recovery, on top of five hang timeouts.
 DRILL_AFTER_S = 2.0  # A drill strikes once the first, slow steps are over.
 DRILL_HANG_TIMEOUT_S = 10.0  # torch's own would make a drill take half an hour.
 DRILL_TRAIN_ON_S = 1.0  # A restart that fails again mostly does so at once.

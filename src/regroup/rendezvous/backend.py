@@ -1,6 +1,6 @@
 """The small interface through which nodes meet. Keys are relative to the job's id.
 
-An Backend is one connection, for one thread.
+A Backend is one connection, for one thread.
 """
 
 from collections.abc import Collection, Iterator

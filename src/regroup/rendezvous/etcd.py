@@ -14,6 +14,7 @@ from typing import Any
 
 import requests
 
+from regroup.core import config
 from regroup.core.spec import ClusterSpec
 from regroup.rendezvous.backend import JOB_KEY, LEASES, Unavailable, entry_key
 
@@ -31,7 +32,7 @@ class EtcdBackend:
         self._session.verify = cluster.ca_cert or True
         if cluster.cert and cluster.key:
             self._session.cert = cluster.cert, cluster.key
-        self._timeout_s = self._base_timeout_s = max(cluster.node_timeout_s / 5, 1.0)
+        self._timeout_s = self._base_timeout_s = max(config.ETCD_CALL * cluster.node_timeout_s, 1.0)
         self._lease: tuple[str, str] | None = None  # Whose it is, and its id.
         self.get(JOB_KEY)
         try:
@@ -133,7 +134,7 @@ class EtcdBackend:
         yield answer.get("kvs", [])
         since = int(answer["header"]["revision"]) + 1
         request = {"create_request": {**span, "start_revision": since, "filters": ["NODELETE"]}}
-        quiet_s = self._cluster.node_timeout_s / 2
+        quiet_s = config.ETCD_WATCH * self._cluster.node_timeout_s
         with contextlib.suppress(*_ERRORS), self._send("watch", request, quiet_s) as stream:
             for line in stream.iter_lines(chunk_size=None):
                 result = json.loads(line)["result"] if line else {}

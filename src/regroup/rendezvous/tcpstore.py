@@ -10,12 +10,10 @@ from datetime import timedelta
 from torch.distributed import DistStoreError, TCPStore
 
 from regroup.core import config
-from regroup.core.config import OUT_OF_REACH
 from regroup.core.spec import ClusterSpec
 from regroup.process import sockets
 from regroup.rendezvous.backend import LEASES, Gone, Refused, Unavailable, entry_key
 
-_WAIT = timedelta(hours=1)
 _RETIRED = b"retired"
 
 
@@ -39,10 +37,10 @@ class TCPStoreBackend:
             )
         except (OSError, RuntimeError) as error:
             raise Unavailable(getattr(error, "strerror", None) or str(error)) from error
-        self._store.set_timeout(_WAIT)
+        self._store.set_timeout(timedelta(seconds=config.TCPSTORE_WAIT_S))
         # The log's connection only listens, and would never learn that a firewall has forgotten it.
         for fd, _ in sockets.connected_to(cluster.endpoints[0][1]):
-            sockets.keep_alive(fd, (OUT_OF_REACH + 1) * cluster.node_timeout_s)
+            sockets.keep_alive(fd, (config.OUT_OF_REACH + 1) * cluster.node_timeout_s)
 
     def get(self, key: str) -> bytes | None:
         with self._talking():

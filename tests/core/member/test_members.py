@@ -21,7 +21,9 @@ FOR_EVER = 1e6
 
 def training(low, high, nodes, **settings):
     """The first machine leads, and they have their ranks in order."""
-    cluster = Cluster(low, high, 1, **{"steps": 1000, "timeout_s": 10.0, **settings})
+    cluster = Cluster(
+        low, high, 1, **{"steps": 1000, "timeout_s": 10.0, "last_call_s": 5.0, **settings}
+    )
     for _ in range(nodes):
         cluster.wait_for(lambda: isinstance(cluster.machines[-1].launcher.membership.phase, Active))
         if len(cluster.machines) < nodes:

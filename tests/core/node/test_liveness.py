@@ -24,7 +24,7 @@ def test_a_stuck_template_is_replaced_before_a_restart_needs_it():
 
 
 def test_a_restart_that_waits_for_a_stuck_template_spends_no_more_budget():
-    cluster, machine, worker = training(budget=1)
+    cluster, machine, _ = training(budget=1)
     machine.template.freeze()
     for one in list(machine.workers.values()):
         one.die(-9)

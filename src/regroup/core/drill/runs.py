@@ -96,7 +96,7 @@ def skipped(fault: Fault, ranks: int, earlier: Sequence[Finding]) -> Finding | N
 
 def timeout_s(hang_timeout_s: float) -> float:
     """For the verdict once the fault is due, and again for the recovery."""
-    return 60 + 5 * hang_timeout_s
+    return config.DRILL_TIMEOUT_S + 5 * hang_timeout_s
 
 
 def is_up_again(report: Report) -> bool:

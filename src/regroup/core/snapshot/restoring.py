@@ -1,4 +1,4 @@
-"""Getting a node's ranks the shares that they restore from. Other nodes send those that it lacks."""
+"""Getting a node's ranks the shares that they restore from. Other nodes send what it lacks."""
 
 from collections.abc import Mapping
 

@@ -33,7 +33,7 @@ class Publish(Record, frozen=True, tag="rendezvous.publish"):
 
 
 class Summary(Record, frozen=True, tag="rendezvous.summary"):
-    """What the first `read` entries of the log come to. A node that joins begins with the newest."""
+    """What the first `read` entries of the log come to. A node that joins begins with one."""
 
     read: int
     job: Job

@@ -1,0 +1,233 @@
+"""`make mutants`: break one safety rule at a time, in a copy of the source, and see a test fail.
+
+Only `tests/core` is run, which starts no process.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+CORE = ROOT / "src/regroup/core"
+
+# What is broken, in which file of core, and the text before and after.
+MUTANTS = [
+    ("ranks live for three node timeouts", "config.py", "FENCE = 0.9", "FENCE = 3.0"),
+    (
+        "keepers are not told of the fence",
+        "node/ranks.py",
+        "ranks = node.ranks if node.fence_at < math.inf else ()",
+        "ranks = ()",
+    ),
+    (
+        "a stuck keeper's rank outlives the fence",
+        "node/liveness.py",
+        "rank.pinged_at + patience_s, fenced_at)",
+        "rank.pinged_at + patience_s)",
+    ),
+    (
+        "a launcher that wakes starts ranks at once",
+        "member/leases.py",
+        "replace(membership.lease, woke_at=now)",
+        "membership.lease",
+    ),
+    (
+        "a dropped node ignores that it was dropped",
+        "member/following.py",
+        "return _evicted(membership, now)",
+        "return membership, []",
+    ),
+    (
+        "a dropped node keeps its ranks",
+        "node/ranks.py",
+        "ending.kill(ending.dismiss(replace(node, evicted=True, settle=None), now), now)",
+        "node, [e.Available()]",
+    ),
+    (
+        "the leader drops nodes that hold their lease",
+        "member/leases.py",
+        "leader.expire(membership.role, sorted(absent), now)",
+        "leader.expire(membership.role, job.roster.keys() - {membership.name}, now)",
+    ),
+    (
+        "any bid of a node's gives it the lead",
+        "member/leading.py",
+        "role.lead == lead",
+        "role.lead.node == lead.node",
+    ),
+    (
+        "a new leader is not told again",
+        "member/following.py",
+        "s.tell_again(s.check_now(membership, now))",
+        "s.offer(s.check_now(membership, now))",
+    ),
+    (
+        "a summary forgets the spent budget",
+        "job/state.py",
+        "replace(job, phase=phase, joined_at=now,",
+        "replace(job, phase=phase, restarts=0, joined_at=now,",
+    ),
+    (
+        "the budget has one restart too many",
+        "job/restart_policy.py",
+        "job.restarts >= leader.spec.max_restarts",
+        "job.restarts > leader.spec.max_restarts",
+    ),
+    (
+        "a verdict does not wait for every node",
+        "job/leader.py",
+        "case Judging() if attempt.all_in(facts.collected):",
+        "case Judging() if facts.collected:",
+    ),
+    (
+        "an attempt begins before the last has cleared",
+        "job/state.py",
+        "len(answers) >= len(self.present) and all(name in answers for name in self.present)",
+        "bool(answers) or not self.present",
+    ),
+    (
+        "a leaving node does not answer for a verdict",
+        "node/collecting.py",
+        "only these ranks end.\n        return replace(node, collection=None), _answers(node,",
+        "only these ranks end.\n        return replace(node, collection=None), 0 * _answers(node,",
+    ),
+    (
+        "a parked rank is always resumed",
+        "job/restart_mode.py",
+        "if set(calls.values()) <= {None}:",
+        "if True:",
+    ),
+    (
+        "a rank stays though others cannot meet its call",
+        "job/restart_mode.py",
+        "return rank.inside.call == 0 or all(",
+        "return True or all(",
+    ),
+    (
+        "a restore takes the oldest snapshot",
+        "snapshot/resume.py",
+        "key=lambda w: w.age",
+        "key=lambda w: -w.serial",
+    ),
+    (
+        "a restore takes what the last attempt began with",
+        "snapshot/resume.py",
+        "for whole in taken}}",
+        "for whole in taken}, **before}",
+    ),
+    ("a restore uses shards that were lost", "snapshot/resume.py", "if kept.whole.bound:", "if 0:"),
+    (
+        "a restore does not need every node's part",
+        "snapshot/resume.py",
+        "return all({old[i].name",
+        "return any({old[i].name",
+    ),
+    (
+        "a restore begins before its shares have come",
+        "snapshot/restoring.py",
+        "    if held.missing:",
+        "    if False:",
+    ),
+    (
+        "a buffer is freed after one node's vote",
+        "snapshot/coordinator.py",
+        "votes={**state.votes, rank: vote})",
+        "votes=dict.fromkeys(range(state.ranks if state.nodes > 1 else 0), vote) or"
+        " {**state.votes, rank: vote})",
+    ),
+    (
+        "a rank may overwrite the whole snapshot",
+        "wire/snapshots.py",
+        "return 1 - whole.buffer if whole else 0",
+        "return 0",
+    ),
+    (
+        "a buffer is freed while a writer reads it",
+        "snapshot/coordinator.py",
+        "if not state.owed or being_read or",
+        "if not state.owed or",
+    ),
+    (
+        "a checkpoint is committed after one node's files",
+        "snapshot/coordinator.py",
+        "[] if writing.unwritten else [commit]",
+        "[commit]",
+    ),
+    (
+        "votes for different snapshots make one",
+        "snapshot/coordinator.py",
+        "if len({vote.name for vote in votes}) > 1:",
+        "if False:",
+    ),
+    (
+        "a vote is counted with no replica",
+        "snapshot/node_snapshots.py",
+        'case w.Vote(bound=False, unable="") if len(snapshots.nodes) > 1:',
+        "case w.Vote() if False:",
+    ),
+    (
+        "a replica overwrites what the job was told of",
+        "snapshot/node_snapshots.py",
+        "if snapshots.cleared and relay.known",
+        "if False and relay.known",
+    ),
+    (
+        "a message of an earlier attempt counts",
+        "snapshot/node_snapshots.py",
+        "if message.attempt < snapshots.place.attempt or sender is None:",
+        "if sender is None:",
+    ),
+    (
+        "a stop waits for a dead file server",
+        "snapshot/node_snapshots.py",
+        "replace(snapshots, stopping=True)",
+        "snapshots",
+    ),
+    (
+        "a stuck template is waited for for ever",
+        "node/liveness.py",
+        "return template.asked_at + config.PING_S",
+        "return math.inf",
+    ),
+]
+
+
+def first_failure(file=None, before="", after=""):
+    """None if every test passes."""
+    with tempfile.TemporaryDirectory() as folder:
+        core = shutil.copytree(CORE.parent, Path(folder, "regroup")) / "core"
+        if file:
+            text = (core / file).read_text()
+            assert text.count(before) == 1, f"{file} does not have this once: {before}"
+            (core / file).write_text(text.replace(before, after))
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-p", "no:cacheprovider"]
+        tests = subprocess.run(
+            [*command, "tests/core"],
+            cwd=ROOT,
+            env={**os.environ, "PYTHONPATH": folder, "HISTORIES": "2000" if file else "100"},
+            capture_output=True,
+            text=True,
+        )
+    assert tests.returncode in (0, 1) and "ERROR" not in tests.stdout, tests.stdout + tests.stderr
+    return tests.returncode and re.search(r"^FAILED tests/core/(\S+)", tests.stdout, re.M)[1]
+
+
+def main():
+    if failure := first_failure():
+        sys.exit(f"{failure} fails with nothing broken")
+    survivors = 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        failures = pool.map(lambda mutant: first_failure(*mutant[1:]), MUTANTS)
+        for (name, *_), failure in zip(MUTANTS, failures, strict=True):
+            print(f"{name:52}{failure or 'NO TEST FAILS'}", flush=True)
+            survivors += not failure
+    sys.exit(f"{survivors} of {len(MUTANTS)} breaks went unnoticed" if survivors else 0)
+
+
+if __name__ == "__main__":
+    main()
