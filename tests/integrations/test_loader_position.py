@@ -36,11 +36,11 @@ class Model(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
 
-def train(name, directory=None, fails_at=None, sampler=None):
+def train(name, directory=None, fails_at=None, sampler=None, more=()):
     '''Returns each batch that it trained on, and a draw in that step.'''
     transformers.set_seed(0)
     model, kind = Model(fails_at), {"trainer": ForTrainer, "lightning": ForLightning}[name]
-    callbacks = [kind(1, directory, keep=1)] if directory else []
+    callbacks = [*more, kind(1, directory, keep=1)] if directory else [*more]
     try:
         if name == "trainer":
             args = transformers.TrainingArguments(
@@ -103,3 +103,23 @@ def test_format_1_and_unusual_samplers(jobs):
             assert resumed == unbroken and len(resumed) == batches, (name, case)
         assert warning in job.err.partition(f"{name}-Unseeded")[2].partition("lightning-Draws")[0]
     assert job.err.count(warning) == 2
+
+
+@pytest.mark.slow
+@needs_trainer
+def test_a_script_may_go_through_its_training_data_in_mid_epoch(jobs):
+    script = """
+    class InLightning(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            list(trainer.train_dataloader)
+    class InTrainer(transformers.TrainerCallback):
+        def on_step_end(self, *_, train_dataloader, **__):
+            list(train_dataloader.base_dataloader)
+    for name, Peeks in (("trainer", InTrainer), ("lightning", InLightning)):
+        first = train(name, name, FAILS_AT, more=[Peeks()])
+        mark(name, [first + train(name, name, more=[Peeks()]), train(name, more=[Peeks()])])
+    """
+    job = jobs.start(sys.executable, jobs.script(TRAINING, script)).ends(0)
+    for name in ("trainer", "lightning"):
+        resumed, unbroken = job.fact(name)
+        assert resumed == unbroken and len(resumed) == 18, name

@@ -59,6 +59,7 @@ class RegroupCallback(BaseCallback, Callback):
         if self._run:
             self._run.add_saved_sums()
             self._run.sums.clear()
+            self._run.sampler.in_epoch = False
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run:

@@ -57,6 +57,7 @@ class ResumableSampler:
         self._at_start: Any = None  # The generators when the epoch began.
         self._at_batch: dict[int, Any] = {}  # And when each batch was loaded.
         self._saved: dict[str, Any] | None = None
+        self.in_epoch = False  # Any pass that begins then is the script's own, not the library's.
         vars(loader)["batch_sampler"] = self
         if has_workers(loader):  # Of an earlier run.
             vars(loader._iterator)["_index_sampler"] = self
@@ -68,6 +69,7 @@ class ResumableSampler:
 
     def move_to(self, batch: int) -> None:
         """To the first batch of the step that is about to be trained."""
+        self.in_epoch = True
         self._cursor.end_replay()
         position = self._cursor.position
         position.taken = batch
@@ -97,7 +99,7 @@ class ResumableSampler:
 
     def __iter__(self) -> Iterator[Any]:
         """A generator, since a loader with workers makes one iterator that it never uses."""
-        if self._loader is None:
+        if self._loader is None or self.in_epoch:
             yield from self._inner
             return
         saved, self._saved = self._saved, None

@@ -176,6 +176,7 @@ class _Run(Run):
         trainer = self._trainer
         if self.saved and self._is_past(epoch):
             return
+        self.sampler.in_epoch = False
         try:
             if self.saved and (position := self.saved["place"]):
                 self.sampler.load_state_dict(position)
