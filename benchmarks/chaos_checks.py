@@ -19,9 +19,8 @@ REAPING_S = 2
 SETTLED_S = 1
 MEMORY_NOISE = 2 << 20
 REPORTED_BYTES = 6000  # An incident stays for the report: as a record, and while it is written.
-ASSIGNMENT_DESCRIPTORS = (
-    30  # A spare that has since been assigned holds ranks, slots and connections.
-)
+# A spare that has since been given ranks holds those, their buffers and connections.
+ASSIGNMENT_DESCRIPTORS = 30
 KILLED = "killed by SIGKILL"
 
 

@@ -21,7 +21,7 @@ MUTANTS = [
     (
         "keepers are not told of the fence",
         "node/ranks.py",
-        "ranks = node.ranks if node.fence_at < math.inf else ()",
+        "ranks = node.ranks if fence_at < math.inf else ()",
         "ranks = ()",
     ),
     (
@@ -35,6 +35,12 @@ MUTANTS = [
         "member/leases.py",
         "replace(membership.lease, woke_at=now)",
         "membership.lease",
+    ),
+    (
+        "a renewal that is read late extends the fence",
+        "node/ranks.py",
+        "return node, _fences(node, fence_at)",
+        "return node, _fences(node, node.fence_at)",
     ),
     (
         "a dropped node ignores that it was dropped",

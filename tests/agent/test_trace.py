@@ -66,6 +66,11 @@ def test_launchers_that_share_a_path_each_get_a_file(tmp_path):
 def test_bad_paths_get_one_line(tmp_path, capfd):
     with pytest.raises(Refusal, match="name another file"):
         trace.Trace(str(tmp_path / "no/trace"), print)
+    script = tmp_path / "train.py"
+    script.write_text("import torch")
+    with pytest.raises(Refusal, match="would be lost"):
+        trace.Trace(str(script), print)
+    assert script.read_text() == "import torch"
     (tmp_path / "empty").touch(), (tmp_path / "report").write_text('{"format": 1}\n')
     for name in ("missing", "empty", "report"):
         assert main(["replay", str(tmp_path / name)]) == 2

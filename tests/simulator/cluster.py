@@ -41,7 +41,7 @@ class Cluster:
         self.alive = 0
         # What faults have done, which excuses some ends.
         self.troubled, self.stopped = set(), False
-        self.templates_killed = self.writes_failed = False
+        self.disk_errors = 0
         for _ in range(nodes or 1):
             self.add()
 
@@ -76,7 +76,9 @@ class Cluster:
         assert condition(), self.describe()
 
     def run_out(self, seconds=3000):
-        self.clock.run(self.clock.now + seconds, lambda: not self.alive)
+        self.clock.run(
+            self.clock.now + seconds, lambda: not self.alive or len(self.history) > 50_000
+        )
         self.invariants.at_the_end()
 
     def note(self, text):
@@ -122,13 +124,14 @@ class Cluster:
             machine.lose_keeper(worker, "killed")
 
     def kill_template(self, machine):
-        self.templates_killed = self.writes_failed = True
         self.troubled.add(machine.host)
         machine.kill_template()
 
     def kill_writer(self, machine):
-        self.writes_failed = True
         machine.kill_writer()
+
+    def fail_write(self, machine):
+        self.disk_errors += 1
 
     def kill_client(self, machine):
         self.troubled.add(machine.host)
@@ -136,11 +139,10 @@ class Cluster:
 
     def crash(self, machine):
         self.troubled.add(machine.host)
-        self.writes_failed = True
         machine.end("crashed")
 
     def stop(self, machine, signum=signal.SIGTERM):
-        self.stopped = self.writes_failed = True
+        self.stopped = True
         self.troubled.add(machine.host)
         machine.after(0, machine.handle, e.Signalled(signum))
 
@@ -148,19 +150,16 @@ class Cluster:
         machine.after(0, machine.handle, e.Signalled(signal.SIGUSR1))
 
     def drop_connections(self, machine):
-        self.writes_failed = True
         for connection in machine.connections.values():
             connection.drop()
 
     def pause_machine(self, machine, for_s):
         self.troubled.add(machine.host)
-        self.writes_failed = True
         machine.pauses.append((self.clock.now, self.clock.now + for_s))
         self._freeze([*machine.processes, machine], for_s)
 
     def freeze_launcher(self, machine, for_s):
         self.troubled.add(machine.host)
-        self.writes_failed = True
         self._freeze([machine], for_s)
 
     def freeze_keeper(self, machine, for_s):
@@ -168,20 +167,16 @@ class Cluster:
             self._freeze([worker.keeper], for_s)
 
     def freeze_template(self, machine, for_s):
-        self.writes_failed = True
         self._freeze([machine.template], for_s)
 
     def freeze_writer(self, machine, for_s):
-        self.writes_failed = True
         self._freeze([machine.writer] if machine.writer else [], for_s)
 
     def freeze_disk(self, machine, for_s):
-        self.writes_failed = True
         self._freeze([self.disk], for_s)
 
     def cut_from_backend(self, machine, for_s):
         self.troubled.add(machine.host)
-        self.writes_failed = True
         self._count(machine, "cut", for_s, lambda: machine.client and machine.client.thaw())
         if machine.cut == 1 and machine.client:
             machine.client.freeze()

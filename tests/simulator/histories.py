@@ -15,6 +15,7 @@ FAULTS = {
     Cluster.kill_keeper: 1,
     Cluster.kill_template: 1,
     Cluster.kill_writer: 2,
+    Cluster.fail_write: 1,
     Cluster.kill_client: 2,
     Cluster.drop_connections: 2,
     Cluster.pause_machine: 3,

@@ -2,6 +2,10 @@
 
 from collections import defaultdict
 
+from msgspec.structs import replace
+
+from regroup.core.actions import Say, Show
+from regroup.core.job.state import Over
 from regroup.core.wire import protocol as p
 from simulator.worker import Run, Share
 
@@ -145,18 +149,26 @@ class Invariants:
         left = [machine.host for machine in cluster.machines if machine.alive]
         assert not left, f"the faults have stopped, and {left} neither go on nor end"
         finish = next(iter(backend.decisions(p.Finish)), None)
-        told = [m.launcher.report for m in cluster.machines if m.launcher.membership.job.result]
-        reports = {m for m in told if finish and m and m.status == finish.status == 0}
-        assert len({(one.incidents, one.attempts) for one in reports}) <= 1, "the reports differ"
+        readers = [m for m in cluster.machines if isinstance(m.launcher.membership.job.phase, Over)]
+        reports = {replace(m.launcher.report, ignored_records=0) for m in readers}
+        assert len(reports) <= 1, "the reports differ"
         if finish is None:
-            assert cluster.troubled, "the job ends with no word"
+            silent = [m.host for m in cluster.machines if not self.gives_a_reason(m)]
+            assert not silent, f"the job has no end, and {silent} leave with no word"
         elif finish.outcome == "stopped":
             assert cluster.stopped, "the job stops unasked"
         elif finish.outcome == "failed":
             verdicts = [over.verdict for over in backend.decisions(p.AttemptOver) if over.verdict]
             spent = verdicts and verdicts[-1].then == "budget-spent"
-            assert spent or cluster.stopped or cluster.templates_killed, "the job fails for nothing"
+            too_few = cluster.troubled and backend.decisions(p.GiveUp)
+            assert spent or too_few or cluster.said("imports torch died"), "it fails for nothing"
             assert not spent or self.restarts == cluster.spec.max_restarts, "the budget is not used"
-        elif cluster.directory and not cluster.writes_failed:
-            steps = [name.step for name in cluster.checkpoints]
-            assert cluster.steps in steps, "the job succeeds without its last checkpoint"
+        elif cluster.directory and cluster.steps not in (one.step for one in cluster.checkpoints):
+            said = cluster.said(f"cannot write the checkpoint of step {cluster.steps}")
+            assert said, "the job succeeds without its last checkpoint, and does not say so"
+
+    def gives_a_reason(self, machine):
+        if machine.status != 1:
+            return machine.status != 0
+        last = [actions for _, host, _, actions, *_ in self.cluster.history if host == machine.host]
+        return any(type(action) in (Say, Show) for actions in last[-6:] for action in actions)

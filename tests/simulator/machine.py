@@ -300,13 +300,18 @@ class Writer(Process):
         self.on_disk(self.write, order, shares)
 
     def write(self, order, shares):
+        if self.cluster.disk_errors:
+            self.cluster.disk_errors -= 1
+            self.done(w.Written(order.write.serial, "No space left on device"))
+            return
         self.draft(order).update(enumerate(shares, order.place.first))
         self.done(w.Written(order.write.serial))
 
     def commit(self, order):
-        self.cluster.invariants.committing(order.commit, self.draft(order))
-        self.cluster.checkpoints.append(order.write.whole.name)
-        self.done(w.Committed(order.write.serial))
+        if not order.commit.error:
+            self.cluster.invariants.committing(order.commit, self.draft(order))
+            self.cluster.checkpoints.append(order.write.whole.name)
+        self.done(w.Committed(order.write.serial, order.commit.error))
 
     def done(self, message):
         self.tell(message)

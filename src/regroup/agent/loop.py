@@ -123,9 +123,12 @@ class Agent:
             event = e.Suspended()
         if isinstance(event, Renewed):
             event = replace(event, at=event.at - self._clock.behind_s)
-        before, actions = launcher.parts, launcher.handle(event, now)
-        if self._trace:
-            self._trace.add(before, event, actions, now)
+        before, actions = launcher.parts, []
+        try:
+            actions = launcher.handle(event, now)
+        finally:  # An event that crashes the launcher is the one that a maintainer needs.
+            if self._trace:
+                self._trace.add(before, event, actions, now)
         if launcher.report:
             self._output.keep(launcher.report)
         return actions

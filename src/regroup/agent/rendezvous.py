@@ -4,6 +4,7 @@ import os
 import socket
 import time
 
+import msgspec
 from msgspec.structs import replace
 
 from regroup.agent.event_loop import EventLoop
@@ -11,7 +12,7 @@ from regroup.agent.template import Template
 from regroup.core.events import ClientDied
 from regroup.core.wire import messages as m
 from regroup.core.wire import rendezvous as r
-from regroup.process.channel import Channel
+from regroup.process.channel import MAX_MESSAGE, Channel
 
 
 class Echo:
@@ -51,6 +52,8 @@ class Client:
             self._channel = self._loop.connect(
                 sock, r.FromClient, self._heard, lambda: self._loop.post(ClientDied())
             )
+        if isinstance(order, r.Summarise) and len(msgspec.msgpack.encode(order)) > MAX_MESSAGE:
+            return  # The last one stays.
         if self._channel:
             self._loop.send(self._channel, order)
 

@@ -1,10 +1,12 @@
 """The agent's handle on its template."""
 
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
+from collections import deque
 
 from regroup.agent.event_loop import EventLoop
 from regroup.core import actions as a
@@ -29,6 +31,7 @@ class Template:
         learn = spec.learn and restarts
         load = m.Load(address, spec.mode, spec.python, preload, learn, spec.unkillable_s, restarts)
         self._standing: list[m.ToTemplate] = [load]  # For every template.
+        self._unforked: deque[socket.socket] = deque()
         self._start()
 
     def obey(self, action: a.Template) -> None:
@@ -37,7 +40,11 @@ class Template:
         elif action.do == "start" and self._channel.ended:
             self._start()
         elif action.do == "kill" and not self._channel.ended:
-            self.process.kill()
+            self.process.kill()  # It may be where SIGKILL cannot end it, so nothing waits for that.
+            self._loop.drain(self._channel)
+            if not self._channel.ended:
+                self._loop.close(self._channel)
+                self._ended()
 
     def remove_at_end(self, folder: str) -> None:
         self._standing.append(m.RemoveAtEnd(os.fsencode(folder)))
@@ -51,6 +58,7 @@ class Template:
         ours, theirs = socket.socketpair()
         with theirs:
             self._loop.send(self._channel, order, tuple(s.fileno() for s in (theirs, *sockets)))
+        self._unforked.append(ours)
         return ours
 
     def _start(self) -> None:
@@ -67,9 +75,20 @@ class Template:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
-        post = self._loop.post
         self._channel = self._loop.connect(
-            ours, m.FromTemplate, lambda message, _: post(message), lambda: post(TemplateDied())
+            ours, m.FromTemplate | m.ForkDone, self._heard, self._ended
         )
         for message in self._standing:
             self._loop.send(self._channel, message)
+
+    def _heard(self, message: m.FromTemplate | m.ForkDone, descriptors: list[int]) -> None:
+        if isinstance(message, m.ForkDone):
+            self._unforked.popleft()
+        else:
+            self._loop.post(message)
+
+    def _ended(self) -> None:
+        while self._unforked:  # Whoever waits for these then sees them end.
+            with contextlib.suppress(OSError):
+                self._unforked.pop().shutdown(socket.SHUT_RDWR)
+        self._loop.post(TemplateDied())

@@ -1,11 +1,13 @@
 """`--trace`: the file. When it is full it becomes FILE.1, and a new one begins with the state."""
 
+import errno
 import fcntl
 import os
 import socket
 from collections.abc import Callable, Sequence
 from typing import TextIO
 
+from regroup import __version__
 from regroup.agent.background import Background
 from regroup.core import config, trace
 from regroup.core.actions import Action
@@ -29,7 +31,7 @@ class Trace:
         except OSError as error:
             why = f"cannot write --trace {path}: {error.strerror}; name another file"
             raise Refusal(why) from error
-        self._path = path
+        self._path = os.path.realpath(path)
         self._disk = Background()
         self._queued = self._written = self._in_file = 0
         self._needs_state, self._failed = True, False
@@ -40,7 +42,7 @@ class Trace:
             return
         text, full = trace.event_lines(event, actions, now), self._in_file > MAX_BYTES
         if full or self._needs_state:
-            text = trace.state_line(before) + text
+            text = trace.state_line(before, __version__) + text
         self._in_file = 0 if full else self._in_file + len(text)
         self._queued, self._needs_state = self._queued + len(text), False
         self._disk.submit(lambda: self._write(text, full))
@@ -65,15 +67,20 @@ class Trace:
 
 
 def _open(path: str) -> TextIO:
+    if os.path.isfile(path):
+        with open(path, "rb") as old:
+            if not trace.BEGINNING.encode().startswith(old.read(len(trace.BEGINNING))):
+                raise OSError(errno.EEXIST, "it holds something else, which would be lost")
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o600)
     os.set_blocking(fd, True)  # Only the opening must not wait, as it would for a pipe's reader.
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(fd)
-        raise
-    except OSError:
-        pass  # This file system has no locks.
     if os.path.isfile(path):
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.fchmod(fd, 0o600)
+        except BlockingIOError:
+            os.close(fd)
+            raise
+        except OSError:
+            pass  # This file system has no locks, or no modes.
         os.ftruncate(fd, 0)
     return open(fd, "w")

@@ -88,7 +88,7 @@ def describe(
         cold=cold,
         preload=_preload(flags.preload or []),
         learn=not flags.no_learn_imports,
-        standby_context=flags.standby_context,
+        standby_context=bool(flags.standby_context),
         environment=environment,
         visible_devices=_visible_devices(nproc, variables) if flags.virtual_local_rank else None,
         cpus=_cpus(flags.numa_binding, nproc),

@@ -40,9 +40,7 @@ class ClusterSpec(Record, frozen=True):
     job_id: str = ""
     min_nodes: int = 1
     max_nodes: int = 1
-    static: bool = (
-        False  # Assignments go by node rank, and the first attempt waits for all of them.
-    )
+    static: bool = False  # Assignments go by node rank, and the first attempt waits for all nodes.
     node_rank: int | None = None
     is_host: bool | None = None  # Of a TCPStore. None: if the endpoint is this machine, and free.
     local_addr: str = ""

@@ -20,7 +20,16 @@ from regroup.core.wire.protocol import VERSION
 # The job's secret and the nonce that keys its signatures, the script's variables and arguments, and
 # the bytes of its snapshots.
 _HIDDEN = {"secret", "nonce", "resume", "forsaken", "environment", "variables", "argv", "data"}
+BEGINNING = '{"protocol": '
 _STAND_IN = "XXXX"  # Valid as text and as base64.
+
+
+class Unreadable(Exception):
+    """The text follows the file's name."""
+
+
+class CutShort(Exception):
+    """As when its launcher is still at work. All before the cut has been replayed."""
 
 
 class Replayed(NamedTuple):
@@ -30,8 +39,8 @@ class Replayed(NamedTuple):
     replayed: list[Action]
 
 
-def state_line(parts: Parts) -> str:
-    return json.dumps({"protocol": VERSION, "state": _plain(parts)}) + "\n"
+def state_line(parts: Parts, version: str) -> str:
+    return json.dumps({"protocol": VERSION, "version": version, "state": _plain(parts)}) + "\n"
 
 
 def event_lines(event: Event, actions: Sequence[Action], now: float) -> str:
@@ -40,27 +49,45 @@ def event_lines(event: Event, actions: Sequence[Action], now: float) -> str:
     return "".join(json.dumps(line) + "\n" for line in lines)
 
 
-def replay(lines: Iterable[bytes]) -> Iterator[Replayed]:
-    """ValueError for what is no trace of this version's. An end that is cut short is left out."""
-    numbered, launcher = enumerate(lines, 1), None
-    whole = ((number, line) for number, line in numbered if line.endswith(b"\n"))
-    for number, line in whole:
+def replay(lines: Iterable[str]) -> Iterator[Replayed]:
+    """Each step has the same launcher, which goes on changing."""
+    records, launcher = _records(lines), None
+    for number, record in records:
         try:
-            record = json.loads(line)
             if launcher is None or "state" in record:
                 if record["protocol"] != VERSION:
-                    raise ValueError(f"it is of protocol {record['protocol']}, not {VERSION}")
+                    raise Unreadable(f"is of regroup {record['version']}; replay it with that one")
                 launcher = Launcher(_typed(record["state"], Parts))
                 continue
-            event, count = _typed(record["event"], Event), record["actions"]
-            at = float(record["at"])
-            following = itertools.islice(whole, count)
-            recorded = [_typed(json.loads(line)["action"], Action) for _, line in following]
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise ValueError(f"line {number}: {type(error).__name__}: {error}") from error
-        if len(recorded) == count:
-            replayed = [_typed(_plain(action), Action) for action in launcher.handle(event, at)]
-            yield Replayed(number, launcher, recorded, replayed)
+            event, at, count = (
+                _typed(record["event"], Event),
+                float(record["at"]),
+                record["actions"],
+            )
+            recorded = [
+                _typed(one["action"], Action) for _, one in itertools.islice(records, count)
+            ]
+        except (ValueError, KeyError, TypeError) as error:
+            raise _damaged(number, error) from error
+        if len(recorded) < count:
+            raise CutShort
+        replayed = [_typed(_plain(action), Action) for action in launcher.handle(event, at)]
+        yield Replayed(number, launcher, recorded, replayed)
+
+
+def _records(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield number, json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cut = number > 1 and not line.endswith("\n")
+            raise CutShort if cut else _damaged(number, error) from error
+
+
+def _damaged(line: int, error: Exception) -> Unreadable:
+    what = "is no trace" if line == 1 else f"is damaged in line {line} ({error!r})"
+    return Unreadable(f"{what}; give the whole file that `regroup run --trace` wrote, as it was")
 
 
 def _typed(plain: Any, kind: Any) -> Any:
@@ -76,6 +103,8 @@ def _hide(value: Any, key: str = "") -> Any:
         return {} if isinstance(value, dict) else []
     if key in _HIDDEN and value and isinstance(value, str | bytes):
         return _STAND_IN
+    if key == "arguments" and isinstance(value, str):
+        return value[:4]  # Of a digest: enough to tell two apart, and not to confirm a guess.
     if isinstance(value, dict):
         return {name: _hide(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -45,6 +45,7 @@ def serve(agent: Channel, load: m.Load, entries: Entries) -> tuple[int, m.Start]
             pid = -1
         if pid:
             close_all(descriptors)
+            agent.send(m.ForkDone())
             continue
         try:
             agent.close()

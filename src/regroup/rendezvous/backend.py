@@ -43,7 +43,7 @@ class Backend(Protocol):
         """Take what was posted, in order, waiting for each. A value may come twice."""
 
     def renew(self, node: str) -> None:
-        """Claim that the node is alive, for the node timeout from now."""
+        """Renew the node's lease, for the node timeout from now."""
 
     def retire(self, node: str) -> None: ...
 

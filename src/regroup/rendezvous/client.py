@@ -1,7 +1,7 @@
 """A node's client of the rendezvous back end, in a process of its own, where calls may block.
 
-Leases, writes, the log and the leader's box each have a thread and a connection, so that none
-waits behind another. The client decides nothing: the launcher does.
+Leases, writes, the log and the leader's queue of facts each have a thread and a connection, so
+that none waits behind another. The client decides nothing: the launcher does.
 """
 
 import contextlib
@@ -127,14 +127,14 @@ class Client:
         self._job_record, self._nonce, self._renewed_at = raw, job_record.nonce, time.monotonic()
         self._key = job_key(self._cluster.secret, self._cluster.job_id, self._nonce)
         self._start(self._write)
-        # Only once this works is there a point in claiming to be alive.
+        # Only once this works is there a point in taking a lease.
         self._start(lambda other: self._follow(other, join.start, raw == ours))
         while True:
             order = self._leases.get()
             self._send(self._insist(functools.partial(self._lease, backend, order)))
 
     def _find(self, backend: Backend, join: r.Join, ours: bytes) -> bytes | None:
-        """The job record of the job that has our id. Ours, if there is no such job."""
+        """The record of the job that has our id. Ours, if there is no such job."""
         wait_s = config.HOST_FIRST_S * (self._cluster.backend == "tcpstore" and not self._hosts)
         deadline = time.monotonic() + wait_s
         while (raw := backend.get(JOB_KEY)) is None and time.monotonic() < deadline:

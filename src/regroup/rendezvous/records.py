@@ -1,4 +1,4 @@
-"""What regroup keeps in a backend: the job's job record, its log of decisions, and facts."""
+"""What regroup keeps in a backend: the job's record, its log of decisions, and facts."""
 
 import os
 import zlib

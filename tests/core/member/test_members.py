@@ -192,6 +192,16 @@ def test_a_cut_off_nodes_ranks_are_dead_before_its_lease_is(stuck):
     assert 0 < cluster.backend.leases[lost.name] - cluster.clock.now < 3
 
 
+def test_a_renewal_that_is_read_late_gives_keepers_no_more_time():
+    cluster = training(1, 2, 2)
+    stalled = cluster.machines[1]
+    [worker] = [worker for worker in stalled.workers.values() if worker.running]
+    cluster.wait_for(lambda: r.Renew(stalled.name) in cluster.history[-1][3])
+    cluster.freeze_launcher(stalled, 6), cluster.wait(1), cluster.cut_from_backend(stalled, 100)
+    cluster.wait_for(lambda: not worker.running)
+    assert cluster.clock.now < cluster.backend.leases[stalled.name]
+
+
 def test_a_launcher_that_wakes_starts_no_rank_until_its_lease_is_renewed():
     cluster = training(1, 2, 2)
     first, frozen = cluster.machines

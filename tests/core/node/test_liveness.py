@@ -10,7 +10,7 @@ FOR_EVER = 1e6
 
 def training(**settings):
     cluster = Cluster(**{"steps": 10_000, **settings})
-    cluster.wait_for(lambda: cluster.checkpoints)
+    cluster.wait_for(lambda: cluster.checkpoints) if cluster.directory else cluster.wait(3)
     [machine] = cluster.machines
     return cluster, machine, next(w for w in machine.workers.values() if w.running)
 
@@ -33,14 +33,28 @@ def test_a_restart_that_waits_for_a_stuck_template_spends_no_more_budget():
     assert len(machine.launcher.report.incidents) == 1
 
 
-def test_templates_that_all_get_stuck_end_the_job():
-    cluster, machine, _ = training()
+def test_templates_that_all_get_stuck_end_the_job_only_at_a_restart():
+    cluster, machine, worker = training()
     for _ in range(4):
         cluster.wait_for(lambda: machine.launcher.node.template.loaded)
         machine.template.freeze()
         cluster.wait_for(lambda: not machine.launcher.node.template.loaded)
     cluster.wait(5)
-    assert machine.status == 1 and cluster.said("imports torch died")
+    assert worker.running and cluster.said("the ranks train on")
+    cluster.raise_in_rank(machine), cluster.wait(5)
+    assert machine.launcher.node.phase.training and len(cluster.runs) == 2
+
+
+def test_an_import_that_never_ends_is_the_end_only_of_a_restart():
+    cluster, machine, worker = training(directory=b"")
+    machine.kill_template()
+    cluster.wait_for(lambda: machine.template.alive)
+    machine.template.freeze(), cluster.wait(config.IMPORT_S + 5)
+    assert worker.running and cluster.said("torch is still not imported")
+    for one in list(machine.workers.values()):
+        one.die(-9)
+    cluster.wait(config.IMPORT_S + 5)
+    assert machine.status == 1
 
 
 def test_a_stuck_keeper_is_blamed_and_not_the_network():

@@ -190,3 +190,10 @@ def test_a_write_that_a_restart_cuts_begins_again():
         coordinator, c.NewAttempt(1, 2, coordinator.whole, anew=True), 1.0
     )
     assert (again.whole, again.serial) == (first.whole, first.serial + 1)
+
+
+def test_votes_for_different_snapshots_make_none():
+    coordinator = c.Coordinator(2)
+    for rank, name in enumerate([w.SnapshotName("s", 0, 4), w.SnapshotName("s", 0, 4, epoch=1)]):
+        coordinator, actions = c.decide(coordinator, peers.FromRank(rank, w.Vote(name)), 0.0)
+    assert coordinator.whole is None and "different steps" in actions[-1].text

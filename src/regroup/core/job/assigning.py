@@ -6,7 +6,7 @@ from regroup.core.spec import ClusterSpec, Place
 from regroup.core.text import counted, name_ranks
 from regroup.core.wire.record import Record
 
-STRIKES = 3  # Incidents running with one node as their culprit, before a spare takes its ranks.
+STRIKES = 3  # Incidents in a row with one node as their culprit, before a spare takes its ranks.
 
 
 class Member(Record, frozen=True):
@@ -90,7 +90,7 @@ def arrange(
 ) -> Assignments | None:
     """The next attempt's assignments. None if there are too few nodes.
 
-    Survivors keep theirs. A spare takes a vacant one, and failing that the last node does, so
+    Survivors keep theirs. A vacant one goes to a spare, or else to the last node, so
     that only it has to change its ranks. A `shunned` node is the last spare to be called on.
     """
     if len(roster) < cluster.min_nodes:

@@ -37,7 +37,7 @@ class Leader(Record, frozen=True, tag="role.leader"):
     facts: Facts = Facts()
     store_ports: Mapping[str, int] = {}
     applicants: Mapping[str, tuple[Member, float]] = {}  # Not admitted yet, and since when.
-    streak: int = 0  # How often running the last incident has come with no progress in between.
+    streak: int = 0  # How many times in a row the last incident has come with no progress.
     pinned: bool = False  # A change of nodes would cost the state, so none is made by choice.
     noticed_s: float = 0.0  # How long the wait for nodes had lasted at the last notice.
     wake_at: float = math.inf  # When a rule next wants to be asked.

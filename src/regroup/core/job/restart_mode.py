@@ -1,13 +1,15 @@
-"""Whether a restart is in place, warm or cold.
+"""Whether a restart is in place ("in-process" in reports), warm or cold.
 
 In place, a rank keeps its process and calls its `@regroup.restartable` function again. For that,
 in this order:
 
-1. The verdict allows it (`allows_in_place`).
-2. The rank is alive, inside that function, and in a call that the others can meet (`can_stay`).
-3. It parks: it leaves the function within its `abort_timeout`, and can abort its groups. If not,
-   a line says so.
-4. The next attempt gives it the same rank in a world of the same shape (`parked_can_resume`).
+1. The same failure has not come three times in a row with no progress (`allows_in_place`).
+2. The rank is alive, Gloo is not ending it, and it is inside that function: in the script's first
+   call of it, or else in the same call as every other rank (`can_stay`).
+3. It leaves the function within its `abort_timeout`, and can abort its groups. It is then parked:
+   it waits for the next attempt. If not, a line says so.
+4. That attempt gives it the same rank in a world of the same shape (`parked_can_resume`), and no
+   checkpoint has to be written first for a change of nodes.
 
 Any other rank gets a new process: a fork of the template (warm) or, with `--cold` or where a fork
 would differ from it, a new interpreter (cold). A restart is named for its slowest rank's mode.

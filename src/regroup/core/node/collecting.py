@@ -117,7 +117,7 @@ def _answers(
 
 def _asked(rank: Rank) -> Rank:
     said = rank.evidence.diagnostics
-    # A rank that is finalising cannot answer, and its last wait snapshot holds.
+    # A rank that is finalising cannot answer, and its last wait snapshot still stands.
     said = replace(said, wait_snapshot=None) if said.ended_at is None else said
     evidence = replace(rank.evidence, diagnostics=said)
     return replace(rank, evidence=evidence, asked=True, answering=False)

@@ -69,7 +69,7 @@ def hear_template(node: Node, event: m.FromTemplate | e.TemplateDied, now: float
     template = node.template
     match event:
         case m.Loaded():
-            tries = template.tries if node.attempt >= 0 else _TRIES
+            tries = max(template.tries, 0) if node.attempt >= 0 else _TRIES
             node = replace(node, template=Template(loaded=True, tries=tries))
             node, said = standbys.go_cold(node, event.cold_reason)
             return node, said if node.evicted else [*said, e.Available()]
@@ -85,8 +85,19 @@ def hear_template(node: Node, event: m.FromTemplate | e.TemplateDied, now: float
     return _broken(node, f"{_NAME} died; does `python -c 'import torch'` work?", 1)
 
 
+def need_template(node: Node, now: float) -> Step:
+    """An attempt begins. A template that was given up while ranks trained gets another try."""
+    if node.template.tries >= 0:
+        return node, []
+    return replace(node, template=Template(asked_at=now)), [a.Template("start")]
+
+
 def _broken(node: Node, reason: str, status: int) -> Step:
-    return replace(node, template=Template(tries=-1)), [a.Say(reason), p.Broken(status)]
+    """Ranks that train need no template, and go on."""
+    node = replace(node, template=Template(tries=-1))
+    if isinstance(node.phase, Running) and node.phase.training:
+        return node, [a.Say(f"{reason} (the ranks train on, but a restart will need it)")]
+    return node, [a.Say(reason), p.Broken(status)]
 
 
 def _ping_at(node: Node) -> float:

@@ -74,8 +74,9 @@ def _note(node: Node, event: Input, now: float) -> Step:
             return workers.hear(node, event.worker, event.message, now)
         case Renewed():
             fence_at = fence.after_renewal(event.at, node.spec.cluster.node_timeout_s)
+            # The keepers get this one even if it is the earlier: they may not have been suspended.
             node = replace(node, fence_at=fence.later(node.fence_at, fence_at))
-            return node, _fences(node)
+            return node, _fences(node, fence_at)
         case m.Loaded() | m.LoadFailed() | m.Pong() | e.TemplateDied():
             return liveness.hear_template(node, event, now)
         case e.Assigned(place=Place() as place):
@@ -115,6 +116,7 @@ def _start(node: Node, place: Place, now: float) -> Step:
     parked = {i: rank for i, rank in enumerate(node.ranks) if rank.parked and not rank.swept}
     if node.attempt < 0 < place.attempt:  # A spare does not repeat what was done before it came.
         node = replace(node, plans=tuple(replace(plan, fired=1) for plan in node.plans))
+    node, template = liveness.need_template(node, now)
     node, kills = standbys.move(node, place)
     node, forks = standbys.stock(node, (i for i in range(node.spec.nproc) if i not in parked))
     left, ranks = dict(node.standbys), []
@@ -130,12 +132,19 @@ def _start(node: Node, place: Place, now: float) -> Step:
     running = Running(arm_at=now + config.GROUPLESS_AFTER_S if node.plans else math.inf)
     node = replace(node, phase=running, place=place, ranks=tuple(ranks), standbys=left)
     starts = [a.StartWorker(r.worker, i, node.cold, r.resumed) for i, r in enumerate(ranks)]
-    return node, [a.OpenAttempt(place), *kills, *forks, *_fences(node), *starts]
+    return node, [
+        *template,
+        a.OpenAttempt(place),
+        *kills,
+        *forks,
+        *_fences(node, node.fence_at),
+        *starts,
+    ]
 
 
-def _fences(node: Node) -> list[a.Output]:
-    ranks = node.ranks if node.fence_at < math.inf else ()
-    return [a.TellKeeper(rank.worker, m.Fence(node.fence_at)) for rank in ranks if not rank.swept]
+def _fences(node: Node, fence_at: float) -> list[a.Output]:
+    ranks = node.ranks if fence_at < math.inf else ()
+    return [a.TellKeeper(rank.worker, m.Fence(fence_at)) for rank in ranks if not rank.swept]
 
 
 def _signalled(node: Node, signum: int, now: float) -> Step:

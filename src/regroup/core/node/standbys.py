@@ -1,4 +1,4 @@
-"""A node's parked workers: one for each rank of the next attempt, and what each is to import."""
+"""A node's standbys: a worker for each rank of the next attempt, and what each is to import."""
 
 import itertools
 import math

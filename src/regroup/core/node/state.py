@@ -65,9 +65,9 @@ class Rank(Record, frozen=True):
     devices: m.OnDevices | None = None
     inside: m.Entered | None = None  # Its restartable function's call.
     staying: bool = False  # It is to restart in place.
-    parked: bool = False
+    parked: bool = False  # It has left its function, and waits for the next attempt.
     resumed: bool = False
-    swept: bool = False
+    swept: bool = False  # It and all that it started are gone.
     pinged_at: float = math.inf  # Since when its keeper owes an answer.
     # The steps by which it is ended. Each is a moment, or never.
     term_at: float = math.inf
@@ -80,7 +80,7 @@ class Rank(Record, frozen=True):
 
 
 class Standby(Record, frozen=True):
-    """A parked worker, forked ahead of the next attempt."""
+    """A worker that is forked ahead of the next attempt."""
 
     worker: int
     pid: int = 0
@@ -103,7 +103,7 @@ class Collection(Record, frozen=True):
 class Template(Record, frozen=True):
     loaded: bool = False
     asked_at: float = math.inf  # Since when it owes an answer: to its start, or to a ping.
-    tries: int = 0  # That are left, to replace it.
+    tries: int = 0  # That are left, to replace it. Below 0: it has been given up.
     noticed: bool = False
 
 
@@ -124,7 +124,7 @@ class Node(Record, frozen=True):
     plans: tuple[Plan, ...] = ()
     collection: Collection | None = None
     fence_at: float = math.inf
-    pinged_at: float = 0.0  # Its own processes, last.
+    pinged_at: float = 0.0  # When its own processes were last pinged.
     stop: int | None = None
     settle: p.Settle | None = None  # It is letting its ranks go for this,
     evicted: bool = False  # or because the job has gone on without it.

@@ -4,8 +4,12 @@ When an attempt has ended, each node tells the leader the newest whole snapshot 
 One node's word is enough, since every rank has voted for what is whole. The leader names the
 newest in StartAttempt, so all ranks resume from the same.
 
-If a part of that one went with a node, no older one will do: its buffers have been written over.
-The ranks are then given none, and read the newest checkpoint in their directory, or start afresh.
+The same nodes can always restore it. Other nodes can if it has no shards, so that every node held
+all the replicated state, and if each rank's own state is still on its node or on the next one.
+
+If they cannot, no older one will do: its buffers have been written over. The ranks are then given
+none, and read the newest checkpoint in their directory, or start afresh. Where no node is lost yet,
+`job/starting` has that checkpoint written first or, with no directory, keeps the same nodes.
 """
 
 from collections.abc import Iterable, Mapping

@@ -79,6 +79,10 @@ class Loaded(Record, frozen=True, tag="template.loaded"):
     cold_reason: str = ""
 
 
+class ForkDone(Record, frozen=True, tag="template.fork-done"):
+    pass
+
+
 class LoadFailed(Record, frozen=True, tag="template.load-failed"):
     reason: str
     status: int
@@ -310,7 +314,7 @@ class Granted(Record, frozen=True, tag="probe.granted"):
 
 
 class Ask(Record, frozen=True, tag="probe.ask"):
-    """Send diagnostics; with `deep`, a wait snapshot in it."""
+    """Send diagnostics, with a wait snapshot if `deep`."""
 
     deep: bool = False
 

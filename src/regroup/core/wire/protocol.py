@@ -170,7 +170,7 @@ class Remark(Record, frozen=True, tag="decision.remark"):
 class StartAttempt(Record, frozen=True, tag="decision.start-attempt"):
     attempt: int
     assignments: Assignments = ()
-    store_port: int = 0  # On the first assignment.
+    store_port: int = 0  # On the first node.
     mode: RestartMode = "warm"  # It stands for a restart that never gets to train.
     kept: Mapping[str, Kept] = {}
 

@@ -26,8 +26,10 @@ from regroup.state.capture.rebuild import Decoder
 from regroup.state.capture.taking import Buffer, tensor_in
 from regroup.torch_compat import private
 
+Progress = Callable[[], None]
+
 INDEX = "regroup.json"
-_SYNC_BYTES = 256 << 20  # One long sync at the end could not be told from a dead file server.
+_SYNC_BYTES = 128 << 20  # One long sync at the end could not be told from a dead file server.
 _STEP = re.compile(r"step-([0-9]{1,18})")
 _DRAFT = re.compile(r"\.(draft|old)-step-[0-9]+(-\w+)?")
 _OURS = re.compile(
@@ -55,34 +57,40 @@ class Damaged(Exception):
     pass
 
 
+def _unheard() -> None:
+    pass
+
+
 def draft_of(directory: Path, step: int, token: str) -> Path:
     return directory / f".draft-step-{step}-{token}"
 
 
-def write_share(
-    draft: Path, rank: int, buffer: Buffer, on_progress: Callable[[], None] = lambda: None
-) -> None:
+def write_share(draft: Path, rank: int, buffer: Buffer, on_progress: Progress = _unheard) -> None:
     """One rank's share. Its manifest appears last, as the sign that it is complete."""
     manifest = memory.get_manifest(buffer)
     dtypes = {info.key: leaves.dtype_named(info.dtype) for info in manifest.tensors}
     draft.mkdir(exist_ok=True)
-    pieces, crc = [], 0
+    pieces, crc, unsynced = [], 0, 0
     with _synced(draft / f"__{rank}_0.distcp") as file:
         for piece in manifest.pieces:
             blob = _serialise(tensor_in(buffer, piece, dtypes[piece.key]))
             pieces.append(replace(piece, start=file.tell(), length=len(blob)))
             crc = zlib.crc32(blob, crc)
-            file.write(blob)
-            if file.tell() // _SYNC_BYTES > pieces[-1].start // _SYNC_BYTES:
-                os.fdatasync(file.fileno())
-            on_progress()
+            for start in range(0, len(blob), _SYNC_BYTES):
+                unsynced += file.write(blob[start : start + _SYNC_BYTES])
+                if unsynced >= _SYNC_BYTES:
+                    os.fdatasync(file.fileno())
+                    unsynced = 0
+                on_progress()
     share = _Share(replace(manifest, pieces=tuple(pieces), copies=()), crc)
     with _synced(draft / f"rank-{rank}.json.tmp") as file:
         file.write(msgspec.json.encode(share))
     (draft / f"rank-{rank}.json.tmp").rename(draft / f"rank-{rank}.json")
 
 
-def commit_if_complete(draft: Path, ranks: int, keep: int) -> bool:
+def commit_if_complete(
+    draft: Path, ranks: int, keep: int, on_progress: Progress = _unheard
+) -> bool:
     """Whoever first finds every share there makes the draft a checkpoint."""
     names = [f"rank-{rank}.json" for rank in range(ranks)]
     try:
@@ -95,6 +103,7 @@ def commit_if_complete(draft: Path, ranks: int, keep: int) -> bool:
     if len({share.manifest.name for share in shares}) > 1:
         raise OSError(errno.EINVAL, "the ranks' files are of different snapshots")
     _write_torchs_index(draft, [share.manifest for share in shares])
+    on_progress()
     crc32 = {name: _crc32(draft / name) for name in (*names, ".metadata", "values.distcp")}
     crc32 |= {f"__{rank}_0.distcp": share.crc32 for rank, share in enumerate(shares)}
     step, epoch = shares[0].manifest.step, shares[0].manifest.epoch
@@ -114,7 +123,7 @@ def commit_if_complete(draft: Path, ranks: int, keep: int) -> bool:
     _sync_folder(directory)
     older = [path for at, path in _listed(directory) if at < step and (path / INDEX).exists()]
     for path in older[keep - 1 :]:
-        discard(path.rename(directory / f".old-{path.name}"), back_to=path)
+        discard(path.rename(directory / f".old-{path.name}"), path, on_progress)
     return True
 
 
@@ -126,12 +135,13 @@ def _is_earlier(folder: Path, index: _Index) -> bool:
     return False
 
 
-def discard(folder: Path, back_to: Path | None = None) -> None:
+def discard(folder: Path, back_to: Path | None = None, on_progress: Progress = _unheard) -> None:
     """Remove our own files only. If others remain, so does their folder."""
     with contextlib.suppress(OSError):
         for path in folder.iterdir():
             if _OURS.fullmatch(path.name):
                 path.unlink()
+                on_progress()
         if any(folder.iterdir()) and back_to:
             folder.rename(back_to)
         else:

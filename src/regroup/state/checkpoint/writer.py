@@ -35,7 +35,7 @@ class Writer:
             if isinstance(order, m.WriteShares):
                 self._write(order, draft)
             elif not (error := order.commit.error):
-                _commit(order.commit, draft)
+                _commit(order.commit, draft, self._working)
         except Exception as raised:
             error = one_line(getattr(raised, "strerror", None) or error_line(raised))
         if isinstance(order, m.WriteShares):
@@ -71,8 +71,8 @@ class Writer:
         return copy
 
 
-def _commit(commit: w.Commit, draft: Path) -> None:
+def _commit(commit: w.Commit, draft: Path, on_progress: disk.Progress) -> None:
     (draft / ".committing").unlink(missing_ok=True)  # A writer that was killed may have left it.
-    if not disk.commit_if_complete(draft, commit.ranks, commit.keep):
+    if not disk.commit_if_complete(draft, commit.ranks, commit.keep, on_progress):
         why = f"other nodes' files are not in {draft.parent}, which has to be shared storage"
         raise OSError(errno.ENOENT, why)
