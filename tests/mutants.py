@@ -73,10 +73,10 @@ MUTANTS = [
         "s.offer(s.check_now(membership, now))",
     ),
     (
-        "a summary forgets the spent budget",
-        "job/state.py",
-        "replace(job, phase=phase, joined_at=now,",
-        "replace(job, phase=phase, restarts=0, joined_at=now,",
+        "a latecomer skips the log without its summary",
+        "member/following.py",
+        "job=as_of(summary.job, now), ",
+        "",
     ),
     (
         "the budget has one restart too many",
@@ -215,7 +215,7 @@ def first_failure(file=None, before="", after=""):
         tests = subprocess.run(
             [*command, "tests/core"],
             cwd=ROOT,
-            env={**os.environ, "PYTHONPATH": folder, "HISTORIES": "2000" if file else "100"},
+            env={**os.environ, "PYTHONPATH": folder},
             capture_output=True,
             text=True,
         )

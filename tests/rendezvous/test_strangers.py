@@ -34,7 +34,7 @@ def test_launchers_that_do_not_belong_are_told_why(nodes, jobs):
         "the script with other arguments": job.start(arguments=["--lr=2"]),
         "has another REGROUP_SECRET": job.start(env={"REGROUP_SECRET": "guess"}),
     }
-    newer = "from regroup.core import protocol\nprotocol.VERSION = 99"
+    newer = "from regroup.core.wire import protocol\nprotocol.VERSION = 99"
     (jobs.folder / "newer").mkdir()
     (jobs.folder / "newer/sitecustomize.py").write_text(newer)
     refused["speaks regroup's protocol version 99"] = job.start(env={"PYTHONPATH": "newer"})

@@ -188,7 +188,7 @@ def test_a_report_may_outgrow_a_message():
 
     incident = Incident(kind="exception", summary="", traceback="x" * 32_000)
     report = Report(run_id="", incidents=(incident,) * (MAX_MESSAGE // 32_000 + 1))
-    queries = Queries(JobSpec("", ("x",)), Board, lambda: report, lambda: Place(0), print)
+    queries = Queries(JobSpec("", ("x",)), Board, lambda: report, lambda: Place(0))
     ours, theirs = socket.socketpair()
     with ours, theirs:
         queries.take(Channel(theirs, Query), Query(report=True))

@@ -168,7 +168,9 @@ class Invariants:
             assert said, "the job succeeds without its last checkpoint, and does not say so"
 
     def gives_a_reason(self, machine):
+        if machine.status == 0:
+            return any(over.succeeded for over in self.cluster.backend.decisions(p.AttemptOver))
         if machine.status != 1:
-            return machine.status != 0
+            return True
         last = [actions for _, host, _, actions, *_ in self.cluster.history if host == machine.host]
         return any(type(action) in (Say, Show) for actions in last[-6:] for action in actions)

@@ -123,14 +123,20 @@ def test_facts_that_reach_a_new_leader_before_its_own_lead_are_not_lost():
     assert sorted(hosts(cluster)) == [0, 1]
 
 
-def test_a_bid_of_a_client_that_has_died_gives_no_lead():
+def test_a_bid_through_a_client_that_has_died_gives_no_lead():
+    """The new client does not collect that term's facts, so such a leader would hear nothing."""
     cluster = training(1, 2, 2)
     leader, second = cluster.machines
     cluster.crash(leader)
     cluster.wait_for(lambda: second.launcher.membership.role)
-    cluster.wait_for(lambda: len(cluster.backend.decisions(p.Lead)) == 2)
-    cluster.kill_client(second), cluster.wait(15)
-    assert hosts(cluster) == [1] and second.launcher.node.phase.training
+    bid = second.launcher.membership.role
+    now = cluster.clock.now
+    for event in (e.ClientDied(), r.Connected("nonce", False, "here"), r.Checked(("n0",), now)):
+        second.launcher.handle(event, now)
+    assert second.launcher.membership.role.after == bid.after
+    actions = second.launcher.handle(r.Entry(bid.after, (bid.lead,)), now)
+    [again] = [action for action in actions if isinstance(action, r.Publish)]
+    assert (again.term, again.after) == (bid.lead.term + 1, bid.after + 1)
 
 
 def test_a_second_ctrl_c_is_final_also_when_no_leader_answers():
@@ -208,9 +214,9 @@ def test_a_launcher_that_wakes_starts_no_rank_until_its_lease_is_renewed():
     cluster.raise_in_rank(first)
     cluster.wait_for(lambda: len(cluster.runs) == 2)
     cluster.freeze_launcher(frozen, 15), cluster.wait(5), cluster.cut_from_backend(frozen, 20)
-    cluster.wait(19)
+    cluster.wait(12)
     assert hosts(cluster) == [0] and not any(worker.running for worker in frozen.workers.values())
-    cluster.wait(5)
+    cluster.wait(12)
     assert hosts(cluster) == [0, 1]
 
 
