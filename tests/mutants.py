@@ -224,14 +224,15 @@ def first_failure(file=None, before="", after=""):
 
 
 def main():
-    if failure := first_failure():
-        sys.exit(f"{failure} fails with nothing broken")
     survivors = 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
+        unbroken = pool.submit(first_failure)
         failures = pool.map(lambda mutant: first_failure(*mutant[1:]), MUTANTS)
         for (name, *_), failure in zip(MUTANTS, failures, strict=True):
             print(f"{name:52}{failure or 'NO TEST FAILS'}", flush=True)
             survivors += not failure
+    if unbroken.result():
+        sys.exit(f"{unbroken.result()} fails with nothing broken")
     sys.exit(f"{survivors} of {len(MUTANTS)} breaks went unnoticed" if survivors else 0)
 
 
