@@ -16,7 +16,6 @@ from regroup.core import events as e
 from regroup.core.diagnosis.cause import has_failed, is_suspect
 from regroup.core.diagnosis.evidence import RankEvidence
 from regroup.core.diagnosis.waits import wait_snapshot_of
-from regroup.core.node import liveness
 from regroup.core.node.state import Collection, Ending, Failed, Idle, Node, Rank, Running, Step
 from regroup.core.wire import messages as m
 from regroup.core.wire import protocol as p
@@ -41,8 +40,7 @@ def begin(node: Node, order: p.Collect, now: float) -> Step:
     users: tuple[p.Purpose, ...] = ("status",) if "status" in purposes else ()
     node = replace(node, collection=Collection(order, (order.purpose, *users), now, deep))
     asked = [_asked(r) for r in node.ranks if r.alive and r.probes and not has_failed(r.evidence)]
-    node, pings = liveness.ping_keepers(node.having(asked), now)
-    return node, [*(a.TellProbes(rank.worker, m.Ask(deep)) for rank in asked), *pings]
+    return node.having(asked), [a.TellProbes(rank.worker, m.Ask(deep)) for rank in asked]
 
 
 def failed_after(node: Node) -> int | None:

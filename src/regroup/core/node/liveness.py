@@ -42,7 +42,7 @@ def check(node: Node, now: float) -> Step:
             outputs += [
                 a.TellKeeper(r.worker, m.Kill(everything=True)) for r in node.ranks if r.alive
             ]
-        node, pings = ping_keepers(replace(node, pinged_at=now), now)
+        node, pings = _ping_keepers(replace(node, pinged_at=now), now)
         outputs += pings
         if node.template.loaded and node.template.asked_at == math.inf:
             node = replace(node, template=replace(node.template, asked_at=now))
@@ -50,7 +50,7 @@ def check(node: Node, now: float) -> Step:
     return node, outputs
 
 
-def ping_keepers(node: Node, now: float) -> Step:
+def _ping_keepers(node: Node, now: float) -> Step:
     due = [r for r in node.ranks if r.alive and r.evidence.pid and r.pinged_at == math.inf]
     pings: list[a.Output] = [a.TellKeeper(rank.worker, m.Ping()) for rank in due]
     return node.having(replace(rank, pinged_at=now) for rank in due), pings
@@ -101,8 +101,10 @@ def _broken(node: Node, reason: str, status: int) -> Step:
 
 
 def _ping_at(node: Node) -> float:
-    at_fence = node.fence_at if node.fence_at > node.pinged_at else math.inf
-    return min(node.pinged_at + config.PING_EVERY_S, at_fence)
+    """Also at the fence, and when diagnostics are slow to come. Most come before that."""
+    slow_at = node.collection.since + config.SILENCE_S if node.collection else math.inf
+    moments = (node.pinged_at + config.PING_EVERY_S, node.fence_at, slow_at)
+    return min(moment for moment in moments if moment > node.pinged_at)
 
 
 def _give_up_at(node: Node, rank: Rank) -> float:
