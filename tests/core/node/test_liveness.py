@@ -4,6 +4,8 @@ import pytest
 from simulator.cluster import Cluster
 
 from regroup.core import config
+from regroup.core.wire import messages as m
+from regroup.core.wire import protocol as p
 
 FOR_EVER = 1e6
 
@@ -107,3 +109,13 @@ def test_a_directory_that_cannot_be_locked_is_waited_for_and_then_refused():
     cluster.wait(config.DISK_S)
     [machine] = cluster.machines
     assert machine.status == 1 and "file server" in machine.launcher.report.incidents[0].summary
+
+
+def test_a_last_checkpoint_that_gets_on_for_ever_is_given_up_with_a_line():
+    cluster, machine, _ = training(budget=0, save_every=5)
+    cluster.wait(1.5), cluster.freeze_disk(machine, FOR_EVER), cluster.raise_in_rank(machine)
+    for _ in range(20):
+        cluster.wait(config.SETTLE_S / 19)
+        machine.writer.tell(m.Working(1))
+    [remark] = cluster.backend.decisions(p.Remark)
+    assert machine.status == 1 and "checkpoint is still not written" in remark.text

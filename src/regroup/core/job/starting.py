@@ -17,10 +17,10 @@ def advance(leader: Leader, waiting: Waiting, now: float) -> Step:
     job, attempt, cluster = leader.job, leader.job.attempt, leader.spec.cluster
     if not attempt.all_in(leader.facts.cleared):
         return leader, []  # A new leader has yet to be told again.
-    if (settle := waiting.settle) and now < waiting.settle_since + config.SETTLE_S:
+    if settle := waiting.settle:
         settled = {node for node, fact in leader.facts.settled.items() if fact.save == settle.save}
         if not attempt.all_in(settled):
-            return leader.until(waiting.settle_since + config.SETTLE_S), []
+            return _await_settled(leader, settle, waiting.settle_since, now)
     if job.result:
         return decided(leader, now, _settle(leader, waiting, save=True) or job.result)
     reports = (cleared.wholes for cleared in leader.facts.cleared.values())
@@ -75,6 +75,16 @@ def _settle(leader: Leader, waiting: Waiting, save: bool) -> p.Settle | None:
     attempt = leader.job.attempt
     done = waiting.settle is not None and waiting.settle.save >= save
     return None if done or not attempt.present else p.Settle(attempt.number, save)
+
+
+def _await_settled(leader: Leader, settle: p.Settle, since: float, now: float) -> Step:
+    if now < since + config.SETTLE_S:
+        return leader.until(since + config.SETTLE_S), []
+    settled = dict.fromkeys(leader.job.attempt.present, p.Settled(settle.attempt, settle.save))
+    text = (
+        f"the last checkpoint is still not written after {now - since:.0f} s; going on without it"
+    )
+    return leader.knowing(settled=settled), [p.Remark(text)]
 
 
 def _await_nodes(leader: Leader, since: float, needed: int, now: float) -> Step:
