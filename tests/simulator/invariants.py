@@ -165,6 +165,8 @@ class Invariants:
             assert not spent or self.restarts == cluster.spec.max_restarts, "the budget is not used"
         elif cluster.directory and cluster.steps not in (one.step for one in cluster.checkpoints):
             said = cluster.said(f"cannot write the checkpoint of step {cluster.steps}")
+            unsure = f"the checkpoint of step {cluster.steps} may be missing"
+            said += [one for one in backend.decisions(p.Remark) if unsure in one.text]
             assert said, "the job succeeds without its last checkpoint, and does not say so"
 
     def gives_a_reason(self, machine):

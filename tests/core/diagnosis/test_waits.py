@@ -15,6 +15,7 @@ from regroup.core.diagnosis.stacks import Frame
 from regroup.core.diagnosis.stragglers import Pace
 from regroup.core.diagnosis.wait_snapshot import (
     Collective,
+    Examined,
     History,
     Wait,
     WaitSnapshot,
@@ -256,3 +257,17 @@ def test_where_ends_are_not_recorded_only_a_rank_that_is_behind_is_blamed(peers_
     assert incident.rank == culprit and ("unknown" in incident.notes[-1]) == (culprit is None)
     # Its timeout is ours to apply only where the collective is sure not to have ended.
     assert meeting.wait.self_ending == (culprit is None)
+
+
+def test_a_rank_that_was_woken_for_its_stack_is_still_said_to_be_stopped():
+    def look(waited_s, late):
+        return [
+            RankEvidence(0, diagnostics=Said(wait_snapshot=inside([0, 1], waited_s=waited_s))),
+            late,
+        ]
+
+    stopped = RankEvidence(1, examined=Examined("stopped", 0.0, STACK))
+    detector, finding = weigh(HangDetector(2.0), look(1.9, stopped), 100.0)
+    awake = RankEvidence(1, diagnostics=Said(wait_snapshot=running()))
+    _, incident = weigh(detector, look(2.2, awake), 100.3)
+    assert finding is None and incident.rank == 1 and "stopped" in incident.notes[0]

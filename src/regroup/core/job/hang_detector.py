@@ -31,6 +31,7 @@ class HangDetector(Record, frozen=True):
     looking: bool = False
     answers: Mapping[str, p.Collected] = {}
     evidence: tuple[RankEvidence, ...] = ()  # Of the last look.
+    woken: tuple[RankEvidence, ...] = ()  # Stopped ranks, as they were when we woke them.
     looked_at: float = -math.inf
     excused_at: float = -math.inf  # When a debugger was last seen.
     noticed_s: float = 0.0  # How long the wait had lasted at the last notice.
@@ -45,7 +46,9 @@ def stalled(detector: HangDetector, node: str, fact: p.Stalled, now: float) -> H
     if fact.waited_s is not None:
         stalls[node] = (now - fact.waited_s, fact)
     if not stalls:
-        return replace(detector, stalls={}, look_at=math.inf, act_at=math.inf, noticed_s=0.0)
+        return replace(
+            detector, stalls={}, woken=(), look_at=math.inf, act_at=math.inf, noticed_s=0.0
+        )
     since = min(since for since, _ in stalls.values())
     limit_s = min(stall.timeout_s for _, stall in stalls.values()) - config.BEFORE_TORCH_S
     act_at = since + (detector.hang_timeout_s or math.inf)
@@ -70,7 +73,13 @@ def weigh(
     detector: HangDetector, ranks: Sequence[RankEvidence], now: float
 ) -> tuple[HangDetector, Incident | p.Notice | None]:
     """Take a look's evidence. An incident ends the attempt."""
-    detector = replace(detector, looking=False, evidence=tuple(ranks), looked_at=now)
+    # The look that woke a rank may have come a moment too early for a verdict.
+    before = {rank.rank: rank for rank in detector.woken}
+    ranks = tuple(before.get(rank.rank, rank) for rank in ranks)
+    woken = tuple(
+        r for r in ranks if r.examined and r.examined.stack and r.examined.state == "stopped"
+    )
+    detector = replace(detector, looking=False, evidence=ranks, woken=woken, looked_at=now)
     if any(map(_is_debugged, ranks)):
         return replace(
             detector, excused_at=now, look_at=now + config.DEBUGGER_S, act_at=math.inf

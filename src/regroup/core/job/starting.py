@@ -21,10 +21,11 @@ def advance(leader: Leader, waiting: Waiting, now: float) -> Step:
         settled = {node for node, fact in leader.facts.settled.items() if fact.save == settle.save}
         if not attempt.all_in(settled):
             return _await_settled(leader, settle, waiting.settle_since, now)
-    if job.result:
-        return decided(leader, now, _settle(leader, waiting, save=True) or job.result)
     reports = (cleared.wholes for cleared in leader.facts.cleared.values())
     kept = resume.newest(attempt.kept, reports, attempt.assignments)
+    if job.result:
+        settle = _settle(leader, waiting, save=True)
+        return decided(leader, now, *([settle] if settle else [*_unsure(leader, kept), job.result]))
     if job.leaving:
         taken = any(k.whole.bound or len(k.assignments) == 1 for k in kept.values())
         leaves = [p.Dropped(job.roster[name], signum) for name, signum in job.leaving.items()]
@@ -75,6 +76,16 @@ def _settle(leader: Leader, waiting: Waiting, save: bool) -> p.Settle | None:
     attempt = leader.job.attempt
     done = waiting.settle is not None and waiting.settle.save >= save
     return None if done or not attempt.present else p.Settle(attempt.number, save)
+
+
+def _unsure(leader: Leader, kept: Mapping[str, Kept]) -> list[p.Remark]:
+    """The first node commits the last checkpoints, and would itself say if it could not."""
+    attempt = leader.job.attempt
+    steps = [one.whole.name.step for one in kept.values() if one.whole.lasting]
+    if not steps or attempt.assignments[0].name in {*attempt.present, *leader.facts.settled}:
+        return []
+    why = f"node {attempt.assignments[0].member} has gone"
+    return [p.Remark(f"the checkpoint of step {step} may be missing: {why}") for step in steps]
 
 
 def _await_settled(leader: Leader, settle: p.Settle, since: float, now: float) -> Step:
