@@ -74,11 +74,9 @@ def weigh(
 ) -> tuple[HangDetector, Incident | p.Notice | None]:
     """Take a look's evidence. An incident ends the attempt."""
     # The look that woke a rank may have come a moment too early for a verdict.
-    before = {rank.rank: rank for rank in detector.woken}
+    recent = detector.woken if now < detector.looked_at + config.SLOW_PROBE_S else ()
+    before, woken = {rank.rank: rank for rank in recent}, tuple(filter(_was_woken, ranks))
     ranks = tuple(before.get(rank.rank, rank) for rank in ranks)
-    woken = tuple(
-        r for r in ranks if r.examined and r.examined.stack and r.examined.state == "stopped"
-    )
     detector = replace(detector, looking=False, evidence=ranks, woken=woken, looked_at=now)
     if any(map(_is_debugged, ranks)):
         return replace(
@@ -151,6 +149,11 @@ def _expired(rank: RankEvidence, before: RankEvidence) -> bool:
 
 def _place(detector: HangDetector) -> int:
     return hash(frozenset(stall.place for _, stall in detector.stalls.values()))
+
+
+def _was_woken(rank: RankEvidence) -> bool:
+    seen = rank.examined
+    return seen is not None and seen.state == "stopped" and bool(seen.stack)
 
 
 def _is_debugged(rank: RankEvidence) -> bool:
