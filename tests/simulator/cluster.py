@@ -160,10 +160,12 @@ class Cluster:
 
     def freeze_launcher(self, machine, for_s):
         self.troubled.add(machine.host)
+        machine.were_frozen.add("launcher")
         self._freeze([machine], for_s)
 
     def freeze_keeper(self, machine, for_s):
         if worker := self._worker(machine):
+            machine.were_frozen.add("keeper")
             self._freeze([worker.keeper], for_s)
 
     def freeze_template(self, machine, for_s):

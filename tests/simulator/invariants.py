@@ -94,7 +94,7 @@ class Invariants:
 
     def trained(self, script):
         cluster, machine = self.cluster, script.machine
-        if cluster.spec.cluster.alone:
+        if cluster.spec.cluster.alone or machine.were_frozen == {"launcher", "keeper"}:
             return
         [node] = [node for node in script.run.nodes if node.member.host == machine.host]
         paused_s = sum(end - begin for begin, end in machine.pauses if end > machine.renewed_at)

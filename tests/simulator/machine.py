@@ -33,6 +33,7 @@ class Machine(Process):
         self.cut = self.partitioned = self.entries = 0
         self.behind_s = self.frozen_at = self.renewed_at = 0.0
         self.pauses = []  # From when to when nothing on it could kill a rank.
+        self.were_frozen = set()
         self.wake_at = math.inf
         self.start_template()
         self.after(0, self.handle, e.StoreBound(1))

@@ -106,3 +106,10 @@ def test_a_rank_does_not_wait_for_a_grant_that_was_lost_elsewhere(news):
     node = Node()
     node.rank_says(2, Open(1))
     assert node(news) == [e.GrantsCut()]
+
+
+def test_a_last_checkpoint_does_not_wait_for_a_node_that_cannot_answer():
+    node = Node()
+    node.rank_says(2, Open(1)), node(e.PeerLost(1))
+    assert node(e.RanksDone(p.Cleared(1, ())))[0] == p.Undelivered(1)
+    assert p.Undelivered(1) in node(e.PeerLost(1))

@@ -95,8 +95,8 @@ def _note(leader: Leader, node: str, fact: p.Fact, now: float) -> Step:
             return leader.knowing(returned=facts.returned | {node}), []
         case Running(), p.Paces():
             return _paced(leader.knowing(paces=stragglers.add(facts.paces, fact.ranks)), now)
-        case Running(), p.Undelivered():
-            return leader, [p.Torn(fact.attempt)]
+        case _, p.Undelivered() if not facts.torn:
+            return leader.knowing(torn=True), [p.Torn(fact.attempt)]
         case Running(), p.Trouble():
             return _trouble(leader, fact, now)
         case Running() | Judging(), p.Redo():

@@ -28,6 +28,7 @@ class Facts(Record, frozen=True):
     cleared: Mapping[str, p.Cleared] = {}
     settled: Mapping[str, p.Settled] = {}
     paces: Mapping[int, Pace] = {}  # By rank.
+    torn: bool = False
 
 
 class Leader(Record, frozen=True, tag="role.leader"):

@@ -4,6 +4,7 @@ A lease lasts one node timeout from the moment when its renewal was asked for, a
 without the node only after that. So each renewal moves the node's fence to 0.9 timeouts from that
 same moment. There the launcher has its ranks killed, and a keeper that does not answer by 0.95
 timeouts too (`node/liveness`). In case the launcher is stuck, each keeper also counts down.
+While both are stuck, nothing ends the rank.
 
 Time for which the machine or the job is suspended does not count, or Ctrl-Z would end every job.
 A launcher that wakes starts no rank until it has renewed its lease. Ranks that wake on a node that

@@ -86,11 +86,9 @@ def _note(snapshots: Snapshots, event: Input, now: float) -> Step:
         case p.Torn():
             return _tear(snapshots, now)
         case e.PeerLost() if event.attempt == snapshots.place.attempt:
-            elsewhere = (
-                [] if snapshots.torn or snapshots.is_needed else [p.Undelivered(event.attempt)]
-            )
-            snapshots, outputs = _tear(snapshots, now)
-            return snapshots, [*outputs, *elsewhere]
+            untold = snapshots.is_needed and not snapshots.cleared
+            snapshots, outputs = _tear(replace(snapshots, untold=untold), now)
+            return snapshots, outputs if untold else [*outputs, p.Undelivered(event.attempt)]
     return snapshots, []
 
 
@@ -184,7 +182,9 @@ def _clear(snapshots: Snapshots, cleared: p.Cleared) -> Step:
     }
     newest = (held.newest for held in states.values() if held.newest)
     taken = {whole.name.state: whole for whole in newest if whole.name.attempt == cleared.attempt}
-    return replace(snapshots, states=states, cleared=True), [replace(cleared, wholes=taken)]
+    # A last checkpoint would wait for this node's writer, whose word cannot arrive.
+    lost = [p.Undelivered(cleared.attempt)] if snapshots.untold else []
+    return replace(snapshots, states=states, cleared=True), [*lost, replace(cleared, wholes=taken)]
 
 
 def _flush(snapshots: Snapshots, now: float) -> Step:

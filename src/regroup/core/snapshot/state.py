@@ -58,6 +58,7 @@ class Snapshots(Record, frozen=True):
     gone: tuple[Gone, ...] = ()  # For the coordinator of a State that is yet to come.
     cleared: bool = False
     torn: bool = False  # Some message will never arrive.
+    untold: bool = False  # That was one of ours, and its ranks' failure has spoken for it so far.
     settled: p.Settled | None = None  # To tell once the checkpoints are written.
     # Of the whole run.
     early: tuple[PeerMessage, ...] = ()  # From nodes that have begun the next attempt already.

@@ -76,7 +76,7 @@ class Redo(Record, frozen=True, tag="fact.redo"):
 
 
 class Undelivered(Record, frozen=True, tag="fact.undelivered"):
-    """Messages about snapshots were lost. No rank of this node waits for them, but others may."""
+    """Messages about snapshots were lost. Other nodes may be waiting for them."""
 
     attempt: int
 
