@@ -3,15 +3,19 @@
 import pytest
 import torch
 
-CUDA = """\
-from datetime import timedelta
-import torch, torch.distributed as dist, regroup
-from torch.nn.parallel import DistributedDataParallel as DDP
+SHARED_CARDS = """\
+import torch
 SIZE = int(os.environ["WORLD_SIZE"])
 DEVICE = torch.device("cuda", RANK % torch.cuda.device_count())
 if torch.cuda.device_count() < SIZE:  # NCCL lets ranks share a card if their hosts seem to differ.
-    os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_NET="Socket")
     os.environ.update(NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0", NCCL_MNNVL_ENABLE="0")
+"""
+CUDA = f"""\
+{SHARED_CARDS}
+from datetime import timedelta
+import torch.distributed as dist, regroup
+from torch.nn.parallel import DistributedDataParallel as DDP
 def join(eager=False, timeout_s=100, set_device=True):
     if set_device:
         torch.cuda.set_device(DEVICE)

@@ -25,6 +25,7 @@ def backend(request, monkeypatch):
 def no_use_after_free(request, monkeypatch):
     """The stand-in survives what would crash a real NCCL, and says so."""
     monkeypatch.setenv("TORCH_DIST_USE_NCCL2", "0")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("FAKEGPU_ABORT_FREES_PEERS", "1")
     own = request.module.__name__ == "test_standin"
     if own:

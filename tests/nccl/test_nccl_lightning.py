@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 import pytest
-from cards import needs_two_cards
+from cards import SHARED_CARDS, needs_two_cards
 from fits import AS_LIGHTNING, FITS, unchanged
 
 ON_GPUS = """
@@ -17,6 +17,8 @@ class Scaled(Lit):
 def on_gpus(name, strategy, precision, model=Scaled, points=(2, 3), **settings):
     def train(_, *ours):
         how = {"accelerator": "cuda", "strategy": strategy(), "precision": precision}
+        if torch.cuda.device_count() < SIZE:
+            how["strategy"].parallel_devices, how["devices"] = [DEVICE] * SIZE, 1
         return fit(*ours, model=model, max_epochs=2, **how | settings)
     compare(name, train, points)
 """
@@ -28,7 +30,7 @@ class Sharded(Scaled):
         for module in (self.net[0], self.net):
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
-on_gpus("ddp", lambda: "ddp", "16-mixed")
+on_gpus("ddp", L.strategies.DDPStrategy, "16-mixed")
 on_gpus("fsdp", lambda: L.strategies.FSDPStrategy(auto_wrap_policy={nn.Linear}), "16-mixed")
 on_gpus("fsdp2", lambda: L.strategies.ModelParallelStrategy(2, 1), "bf16-mixed", Sharded)
 """
@@ -50,9 +52,8 @@ for stage, precision in ((2, "bf16-mixed"), (3, "32-true")):
 """
 
 
-@needs_two_cards
 def test_shards_and_mixed_precision_resume_exactly(jobs):
-    job = jobs.run(AS_LIGHTNING, FITS, ON_GPUS, SHARDED, restarts=6).ends(0)
+    job = jobs.run(SHARED_CARDS, AS_LIGHTNING, FITS, ON_GPUS, SHARDED, restarts=6).ends(0)
     for name in ("ddp", "fsdp"):
         scales = [row["scale"] for _, row in unchanged(job, name)[2] if "scale" in row]
         assert scales[-1] < scales[0], name
@@ -62,5 +63,5 @@ def test_shards_and_mixed_precision_resume_exactly(jobs):
 @needs_two_cards
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
 def test_deepspeed_resumes_exactly(jobs):
-    job = jobs.run(AS_LIGHTNING, FITS, ON_GPUS, DEEPSPEED, restarts=4).ends(0)
+    job = jobs.run(SHARED_CARDS, AS_LIGHTNING, FITS, ON_GPUS, DEEPSPEED, restarts=4).ends(0)
     unchanged(job, "zero2-"), unchanged(job, "zero3-")

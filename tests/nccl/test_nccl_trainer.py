@@ -1,6 +1,7 @@
 """The transformers Trainer with FSDP and mixed precision, unchanged, under --auto-resume."""
 
 import pytest
+from cards import SHARED_CARDS
 from harness import WITH_TRAINER
 
 pytest.importorskip("transformers")
@@ -65,7 +66,7 @@ for name, settings in [
 
 @pytest.mark.timeout(600)
 def test_a_broken_run_ends_as_an_unbroken_one(jobs):
-    job = jobs.run(SCRIPT, restarts=6, flags=["--auto-resume"], env=WITH_TRAINER)
+    job = jobs.run(SHARED_CARDS, SCRIPT, restarts=6, flags=["--auto-resume"], env=WITH_TRAINER)
     for name in ("fsdp2", "fsdp1", "fp16"):
         for rank in (0, 1):
             assert job.fact(f"{name}-broken{rank}") == job.fact(f"{name}-whole{rank}"), name
