@@ -548,7 +548,7 @@ def main():
         unbroken = pool.submit(first_failure)
         failures = pool.map(lambda mutant: first_failure(*mutant[1:]), MUTANTS)
         for (name, *_), failure in zip(MUTANTS, failures, strict=True):
-            print(f"{name:52}{failure or 'NO TEST FAILS'}", flush=True)
+            print(f"{name:52} {failure or 'NO TEST FAILS'}", flush=True)
             survivors += not failure
     if unbroken.result():
         sys.exit(f"{unbroken.result()} fails with nothing broken")
