@@ -24,7 +24,7 @@ SMALL_MODELS = (
 
 
 def overlap(runs: int) -> Listing:
-    rows, size = [], 0
+    rows, size, device = [], 0, ""
     for label, contender, variables in CONTENDERS:
         if contender == "lm-resiliency" and not peers.has_lm_resiliency():
             continue
@@ -32,7 +32,7 @@ def overlap(runs: int) -> Listing:
         arguments = contender, str(runs), str(peers.FOLDER)
         with running(launcher, "overlap.py", *arguments, ranks=1) as job:
             times = job.result("times")
-        size = times.pop("bytes")
+        size, device = times.pop("bytes"), times.pop("device")
         blocked = {turn: [s * 1e3 for s, _ in samples] for turn, samples in times.items()}
         step = {turn: [s * 1e3 for _, s in samples] for turn, samples in times.items()}
         share = median(blocked["contender"]) / median(blocked["copy"])
@@ -41,7 +41,7 @@ def overlap(runs: int) -> Listing:
         cells = [spread(blocked["contender"], "ms"), spread(blocked["copy"], "ms"), f"{share:.1%}"]
         rows.append([label, *cells, target, spread(step["none"], "ms"), spread(added, "ms")])
     return Listing(
-        f"overlap: a snapshot of {size / MB:.0f} MB on one rank, with one thread and a spare core",
+        f"overlap: a snapshot of {size / MB:.0f} MB on one rank, with {device}",
         rows,
         ["Saver", "Blocked", "A bare `copy_`", "Share", "< 10%", "A step alone", "A step gains"],
         [

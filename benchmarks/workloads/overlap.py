@@ -2,6 +2,7 @@
 
     overlap.py FOLDER regroup|async_save|lm-resiliency ROUNDS PEERS
 
+The state is on a GPU if there is one, and the bare copy is then to pinned memory.
 FOLDER/times gets, for each turn, the seconds that training was blocked and those of whole steps.
 """
 
@@ -20,7 +21,9 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import regroup
 
-WIDTH, DEPTH, BATCH = 2048, 20, 64
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+WIDTH, DEPTH, BATCH = 2048, 20, 8192 if ON_GPU else 64
 WARM_UP = 3
 
 
@@ -42,7 +45,9 @@ class AsyncSave(Saver):
         super().__init__(self._save)
         self._state, self._folder = state, folder
         # Pinned memory and non-blocking copies need a GPU, and shared memory a second process.
-        options = StagingOptions(False, False, use_async_staging=True, use_non_blocking_copy=False)
+        options = StagingOptions(
+            ON_GPU, False, use_async_staging=True, use_non_blocking_copy=ON_GPU
+        )
         self._stager = DefaultStager(options)
         self._saving: Any = None
 
@@ -65,7 +70,7 @@ class LmResiliency(Saver):
         from lm_resiliency.checkpointing import config, manager
 
         settings = config.InMemoryCkptConfig(
-            interval=1, disk_flush_interval=0, disk_folder=str(folder), pin_memory=False
+            interval=1, disk_flush_interval=0, disk_folder=str(folder), pin_memory=ON_GPU
         )
         self._manager, steps = manager.InMemoryCheckpointManager(settings), iter(range(1, 1000))
         super().__init__(lambda: self._manager.save_tensors(tensors, next(steps)))
@@ -74,10 +79,15 @@ class LmResiliency(Saver):
         self._manager.maybe_wait()
 
 
+def finish_work() -> None:
+    if ON_GPU:
+        torch.cuda.current_stream().synchronize()
+
+
 def measure(folder: Path, contender: str, rounds: int) -> None:
     dist.init_process_group("gloo")
     layers = ((torch.nn.Linear(WIDTH, WIDTH), torch.nn.LayerNorm(WIDTH)) for _ in range(DEPTH))
-    model = torch.nn.Sequential(*(module for layer in layers for module in layer))
+    model = torch.nn.Sequential(*(module for layer in layers for module in layer)).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     stamps: list[float] = []
     # It runs after the global hooks, in which regroup waits.
@@ -88,10 +98,13 @@ def measure(folder: Path, contender: str, rounds: int) -> None:
         saver.begin()
         went_on = time.monotonic()
         optimizer.zero_grad(set_to_none=False)
-        (model(torch.randn(BATCH, WIDTH)) - torch.randn(BATCH, WIDTH)).square().mean().backward()
+        inputs, targets = torch.randn(2, BATCH, WIDTH, device=DEVICE)
+        (model(inputs) - targets).square().mean().backward()
+        finish_work()
         stopped = time.monotonic()
         saver.wait()
         optimizer.step()
+        finish_work()
         ended = time.monotonic()
         saver.rest()
         return went_on - began + stamps[-1] - stopped, ended - began
@@ -100,7 +113,7 @@ def measure(folder: Path, contender: str, rounds: int) -> None:
     moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
     tensors = [*model.parameters(), *moments]
     size = sum(tensor.nbytes for tensor in tensors)
-    source, target = torch.ones(size // 4), torch.ones(size // 4)
+    source, target = torch.ones(size // 4, device=DEVICE), torch.ones(size // 4, pin_memory=ON_GPU)
     turns = {"none": Saver(), "copy": Saver(lambda: target.copy_(source))}
     if contender == "regroup":
         steps = regroup.State(model=model, optimizer=optimizer).steps(sys.maxsize, every=1)
@@ -118,7 +131,8 @@ def measure(folder: Path, contender: str, rounds: int) -> None:
     for _ in range(rounds):
         for name, saver in turns.items():
             times[name].append(step(saver))
-    tell(folder / "times", {"bytes": size, **times})
+    where = torch.cuda.get_device_name() if ON_GPU else "one thread and a spare core"
+    tell(folder / "times", {"bytes": size, "device": where, **times})
 
 
 if __name__ == "__main__":
