@@ -103,7 +103,8 @@ class Loop:
         fresh = not self.is_restored
         if fresh:
             supervisor = probe.current()
-            self._drill = Drill(self.parts.all, supervisor.next_order if supervisor else None)
+            order = supervisor.loops.next_order(supervisor.calls) if supervisor else None
+            self._drill = Drill(self.parts.all, order)
             self._name, self._directory, self._begun = "", None, False
         settings = self._located(settings)
         another = fresh or self._is_another(settings)

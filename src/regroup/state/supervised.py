@@ -43,7 +43,7 @@ class Supervised:
         self._parts = parts
         self._capture: Capture
         self._frozen: FrozenBuffer
-        self.state, self._answers = probe.new_loop()
+        self.state, self._answers = probe.loops.begin(probe.calls)
         named = self._ask_name(mine, replaced)
         self.divergence = named.divergence
         self.back_to, self.rolled_back = named.back_to, named.rolled_back
@@ -150,7 +150,7 @@ class Supervised:
         if left == "end" and whole and whole.directory and not self._settings.directory:
             left = "break"  # "end" would vouch for its checkpoint.
         # An abandoned loop may be collected only in a later attempt, where its name is another's.
-        if not sys.is_finalizing() and self._probe.is_current(self._answers):
+        if not sys.is_finalizing() and self._probe.loops.has(self._answers):
             self._send(w.Close(left))
 
     def _ask_name(self, mine: w.Identity, replaced: object) -> w.Named:
@@ -165,7 +165,7 @@ class Supervised:
         if remark := named.remark or has_twins(named.identity):
             say(remark)
         self.state = named.state
-        probe.call_loop(order, named.state)
+        probe.loops.name(order, named.state)
         begun.use(attempt(), named.state, self)
         return named
 
@@ -264,7 +264,7 @@ class Supervised:
             self._copy = None
             self._costs.note(self._pause_s + copy.waited_s, copy.took_s)
             self._voted_at += copy.waited_s  # That was no part of a step.
-            if self._voted.nonfinite and self._probe.is_current(self._answers):
+            if self._voted.nonfinite and self._probe.loops.has(self._answers):
                 self._await_grant()
 
     def _buffer(self, buffer: int, needed: int, wanted: int) -> mmap.mmap:

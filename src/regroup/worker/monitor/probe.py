@@ -1,8 +1,10 @@
-"""The probe: one thread in each rank, which answers the agent."""
+"""The probe: a rank's link to its agent, with one thread that hears orders and sends news.
+
+It hands each order to the part that carries it out: `aborter`, `orders`, `loops` or `pausing`.
+"""
 
 import _thread
 import contextlib
-import math
 import os
 import queue
 import select
@@ -11,7 +13,6 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple, NoReturn
@@ -21,19 +22,20 @@ import msgspec
 from regroup import torch_compat
 from regroup.core import config
 from regroup.core.errors import Aborted, InjectedFault
-from regroup.core.node.freeing import Kill
 from regroup.core.wire import messages as m
 from regroup.core.wire.snapshots import Pause
 from regroup.process import linux
 from regroup.process.channel import Channel, connect
 from regroup.process.signals import DUMP_STACKS
-from regroup.torch_compat import aborting, flag
+from regroup.torch_compat import flag
 from regroup.torch_compat.notes import notes
 from regroup.worker.launch import cold_exit, exits
 from regroup.worker.monitor import progress
+from regroup.worker.monitor.aborter import Aborter
 from regroup.worker.monitor.diagnostics import Observer
-from regroup.worker.monitor.freeing import Freeing
 from regroup.worker.monitor.interrupt import Interrupter
+from regroup.worker.monitor.loops import Loops
+from regroup.worker.monitor.orders import Order, Orders
 from regroup.worker.monitor.pausing import Pausing
 
 CONTACT = "REGROUP_CONTACT"
@@ -69,20 +71,13 @@ class Probe:
         self._sending = threading.RLock()
         self._dumps = exits.catch_crashes()
         self._observer = Observer(self._own, self._main, self._dumps)
-        self._aborted_at: float | None = None
-        self._unwinding_told = self._parked = self._dismissed = False
-        self._has_ended = self._has_lost_news = False
-        self._freed_at = math.inf
-        self._freeing: Freeing | None = None
-        self.calls = 0
+        self._aborter = Aborter(self.interrupter, self._main, self.send)
+        self._orders = Orders()
+        self._parked = self._has_ended = self._has_lost_news = False
+        self.calls = 0  # Of restartable functions.
         self.owes_nan = False  # To `--inject diverged`.
         self.pausing = Pausing()
-        self._loops = Counter[int]()  # Of this attempt, by `calls`.
-        self._state: dict[str, queue.SimpleQueue[m.Granted]] = {}
-        # For a restartable function's main thread, once the probe's own part of each is done.
-        self._orders: queue.SimpleQueue[m.Abort | m.Release | m.Resume | m.Dismiss]
-        self._orders = queue.SimpleQueue()
-        self._heard: m.Abort | None = None
+        self.loops = Loops()
         born: queue.SimpleQueue[int] = queue.SimpleQueue()
         # Not a `threading.Thread`: the script's `threading.enumerate()` should not change.
         _thread.start_new_thread(self._run, (born,))
@@ -133,54 +128,23 @@ class Probe:
             return False
         self._observer.returned = True
         self.send(self._observer.report())
-        while not self._dismissed and not self._heard:
-            if isinstance(self._next_order(), m.Release):
-                return True
-        return not self._heard
+        return self._orders.await_release()
 
     def await_verdict(self, error: BaseException) -> bool:
         """The function has raised. True if this process is to take part in the next attempt."""
         self._observer.function_failed(error)
         self.send(self._observer.report())
-        while not self._dismissed and not self._heard:
-            self._next_order()
-        return not self._dismissed and self._heard is not None and self._heard.in_place
+        return self._orders.await_abort()
 
     def park(self) -> m.Start | None:
         """Wait for the next attempt. None if there will be none for this process."""
         self._parked = True
         self.send(m.Parked())
-        while not self._dismissed:
-            if isinstance(order := self._next_order(), m.Resume):
-                return order.start
-        return None
-
-    @property
-    def next_order(self) -> str:
-        """The next loop's number: the calls of restartable functions, and its own since then."""
-        return f"{self.calls}/{self._loops[self.calls]}"
-
-    def new_loop(self) -> tuple[str, queue.SimpleQueue[m.Granted]]:
-        """Its order, the same on every rank, and where its answers go."""
-        order = self.next_order
-        self._loops[self.calls] += 1
-        return order, self._state.setdefault(order, queue.SimpleQueue())
-
-    def call_loop(self, order: str, state: str) -> None:
-        self._state[state] = self._state[order]
+        return self._orders.await_resume()
 
     @property
     def has_state(self) -> bool:
-        return bool(self._state)
-
-    def is_current(self, answers: object) -> bool:
-        return any(answers is ours for ours in list(self._state.values()))
-
-    def _next_order(self) -> m.ToProbe:
-        order = self._orders.get()
-        if isinstance(order, m.Abort | m.Resume):
-            self._heard = order if isinstance(order, m.Abort) else None
-        return order
+        return bool(self.loops)
 
     def _joining(self) -> None:
         from regroup.torch_compat import gloo, loaders, transfers
@@ -242,7 +206,7 @@ class Probe:
         poll = select.poll()
         poll.register(self._agent, select.POLLIN)
         while True:
-            busy = bool(self.interrupter.pending or self._aborted_at is not None or self._freeing)
+            busy = self._aborter.is_busy
             sleep_s = (
                 config.FLAG_POLL_S
                 if busy
@@ -254,7 +218,7 @@ class Probe:
                     return
                 self._obey(taken[0])
             elif busy:
-                self._insist()
+                self._aborter.insist(self._observer.stall_sampler)
             else:
                 self._send_news()
 
@@ -280,7 +244,7 @@ class Probe:
                 # `regroup status` asks a healthy rank too. A silent one is examined from outside.
                 self._send_from(lambda: [self._observer.report(order.deep)])
             case m.Abort():
-                self._abort(order)
+                self._aborter.abort(order)
             case m.Raise():
                 self.interrupter.request(InjectedFault("raised by --inject"))
             case m.Hang():
@@ -291,76 +255,24 @@ class Probe:
                     self.send(m.AboutState("", answer))
             case m.Diverge():
                 self.owes_nan = True
-            case m.Granted() if order.state in self._state:
-                self._state[order.state].put(order)
+            case m.Granted():
+                self.loops.hear(order)
             case m.Resume():
                 self._begin_anew()
-            case m.Dismiss():
-                self._dismissed = True
-        if isinstance(order, m.Abort | m.Release | m.Resume | m.Dismiss):
+        if isinstance(order, Order):
             self._orders.put(order)
 
-    def _abort(self, order: m.Abort) -> None:
-        flag.raise_flag(order.reason, ends_attempt=True)
-        if notes.hooked and torch_compat.device_groups.live():
-            torch_compat.spoiled.expect_aborts(order.spoils)
-            if order.spoils:
-                torch_compat.spoiled.note_abort()
-            self._freeing = Freeing(self.interrupter, self._main, order.in_place)
-        if order.in_place:
-            self._freed_at = time.monotonic()
-            self.interrupter.request(Aborted(order.reason))
-        elif callable(signal.getsignal(signal.SIGTERM)):
-            # The script has its own way to end. The signal is pending before it is freed.
-            self.interrupter.send(signal.SIGTERM)
-            self._tell_unwinding()
-        else:
-            self._aborted_at = time.monotonic()
-            self.interrupter.request(Aborted(order.reason))
-        aborting.free_waits()
-
     def _begin_anew(self) -> None:
-        self.interrupter.pending, self.interrupter.hang = None, False
+        self._aborter.forget_attempt()
         self._observer = Observer(self._own, self._main, self._dumps)
         self._observer.restartable = True
-        self._state, self._freed_at, self._freeing = {}, math.inf, None
-        self._loops.clear()
+        self.loops = Loops()
         self.owes_nan = False
         self.pausing = Pausing()
         notes.forget_attempt()
         progress.begin_attempt()
         flag.begin_attempt()
         self._parked = False
-
-    def _insist(self) -> None:
-        interrupter = self.interrupter
-        if interrupter.off:
-            # Just after a restart the function has not been called yet; it checks the flag itself.
-            interrupter.pending = self._aborted_at = self._freeing = None
-            return
-        if self._freeing and (decision := self._freeing.look()):
-            self._freeing = None
-            if isinstance(decision, Kill):
-                self.send(m.CannotStay(decision.reason, stuck=True))
-        overdue = (
-            time.monotonic() > self._freed_at + config.ABORT_LOST_S and not interrupter.answered
-        )
-        if overdue and self._observer.stall_sampler.is_lost_in_gloo():
-            os.kill(self._pid, signal.SIGKILL)  # It will never answer; the peers need not wait.
-        if self._aborted_at is not None and interrupter.answered:
-            self._tell_unwinding()
-            if (
-                not interrupter.unwinding
-                and time.monotonic() > self._aborted_at + config.SWALLOWED_S
-            ):
-                self._aborted_at = None
-                interrupter.send(signal.SIGTERM)
-        interrupter.knock()
-
-    def _tell_unwinding(self) -> None:
-        if not self._unwinding_told:
-            self._unwinding_told = True
-            self.send(m.Unwinding())
 
 
 def _show(words: str, error: Exception) -> None:
