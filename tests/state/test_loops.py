@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import regroup
+from regroup.state import resuming
+from regroup.state.checkpoint import choosing
 from regroup.torch_compat import flag
 
 FOLDS = """
@@ -190,6 +192,24 @@ def test_what_would_pass_over_steps_or_checkpoints_is_refused(tmp_path):
     state.restore()
     with pytest.raises(regroup.StateError, match=r"give state\.restore the loop's name"):
         next(state.steps(1, name="a"))
+
+
+@pytest.mark.parametrize("interrupted", [(choosing, "newest"), (resuming, "restore")])
+def test_a_trained_state_does_not_pass_for_new_after_an_abort_in_its_restore(
+    tmp_path, monkeypatch, interrupted
+):
+    def abort(*_):
+        raise regroup.Aborted("a second fault")
+
+    state = regroup.State(kept={"w": torch.ones(1)})
+    assert list(state.steps(3, directory=tmp_path / "saved")) == [0, 1, 2]
+    with monkeypatch.context() as patch, pytest.raises(regroup.Aborted):
+        patch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+        patch.setattr(*interrupted, abort)
+        state.restore(tmp_path / "saved")
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "2")
+    with pytest.raises(regroup.StateError, match="trained for 3 steps before the restart"):
+        state.restore(tmp_path / "empty")
 
 
 @pytest.mark.parametrize(

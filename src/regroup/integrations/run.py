@@ -74,13 +74,13 @@ class Run(abc.ABC):
         self._undo.callback(delattr, self, "_loop")  # A cycle would keep the model alive.
         self._undo.enter_context(self._open_loop)
         if site and site.variables and not site.is_vague:  # It cannot be another pass of a `for`.
-            self._loop._place = self._loop._place._replace(repeated="maybe")
+            self._loop.place = self._loop.place._replace(repeated="maybe")
         try:
             self._open_loop.enter_context(self._loop.open(settings_of(**callback.options)))
         except StateError as error:
             if not (callback.is_automatic and str(error).endswith(MEND)):
                 raise
-            twins = f"Trainers at {self._loop._place.line} that have nothing to tell them apart"
+            twins = f"Trainers at {self._loop.place.line} that have nothing to tell them apart"
             raise Unsupported(str(error), twins, always_said=True) from error
         self._loop.begin()
         if self._loop.step == 0:

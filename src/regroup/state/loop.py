@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from regroup.core.errors import StateError
-from regroup.core.snapshot import divergence, saving
+from regroup.core.snapshot import divergence
 from regroup.core.snapshot.identity import MEND, without_stamps
 from regroup.core.snapshot.manifest import Sharing
-from regroup.core.text import counted
 from regroup.core.wire.snapshots import Left, Resume, Resumed
-from regroup.state import callers, directories
+from regroup.state import callers, directories, resuming
 from regroup.state.alone import Alone
 from regroup.state.capture import leftovers
 from regroup.state.capture.baseline import Baseline, FiniteCount
@@ -21,7 +20,6 @@ from regroup.state.capture.parts import Parts
 from regroup.state.capture.placing import Snapshot
 from regroup.state.capture.restore import copy_of, restore
 from regroup.state.capture.taking import Capture
-from regroup.state.checkpoint import choosing, listing, rollback
 from regroup.state.data import samplers
 from regroup.state.data.epochs import Epochs
 from regroup.state.drilling import Drill
@@ -65,9 +63,9 @@ class Loop:
         self.parts.all.append(Generators("_generators", self.parts.gpu))  # Loading may draw.
         # Refuse now what could not be kept later.
         Capture(self.parts, Sharing(*rank_and_size())).survey()
-        self._place, self._output = callers.place(), os.fsencode(output)
+        self.place, self._output = callers.place(), os.fsencode(output)
         self._attempt: int | None = None
-        self._sink: Supervised | Alone
+        self._sink: resuming.Sink
         self._drill: Drill
         self._steps: progress.Steps | None = None
         self._states: dict[tuple[str, bytes], tuple[int, str]] = {}  # By name and directory.
@@ -183,9 +181,9 @@ class Loop:
                 f" loop before, and stop is {stop}; make a State for each loop"
             )
         same_again = self._twin in _finished and stop in (None, at) and not self._trained
-        if same_again and self._place.repeated == "for":
+        if same_again and self.place.repeated == "for":
             raise StateError(
-                f"the loop at {self._place.line} would load what the one before it has trained into"
+                f"the loop at {self.place.line} would load what the one before it has trained into"
                 f" {self._directory}, and train nothing; {MEND}",
                 certain=True,
             )
@@ -278,7 +276,7 @@ class Loop:
 
     @property
     def _twin(self) -> tuple[object, ...]:
-        return identity.attempt(), self._place.digest, self._directory
+        return identity.attempt(), self.place.digest, self._directory
 
     def _offer(self, last: bool, wanted: bool) -> None:
         """A snapshot may be taken now."""
@@ -299,7 +297,7 @@ class Loop:
     def _count_steps(self) -> None:
         if isinstance(self._sink, Supervised):
             name = self._name.encode() or without_stamps(os.fsencode(self._directory or ""))
-            self._steps = progress.begin_loop(self._sink.state, name, self._place.digest, self.step)
+            self._steps = progress.begin_loop(self._sink.state, name, self.place.digest, self.step)
 
     def _located(self, settings: Settings) -> Settings:
         """With the State's name, if it has none, and the very folder of its checkpoints."""
@@ -321,75 +319,49 @@ class Loop:
                 " same `frozen`"
             )
 
-    def _new_sink(self, settings: Settings) -> Supervised | Alone:
+    def _new_sink(self, settings: Settings) -> resuming.Sink:
         self._renamed = self._begun and settings.name != self._name
         if not (supervisor := probe.current()):
             return Alone(self.parts, *rank_and_size())
         directory = os.fsencode(settings.directory or "")
         at, state = self._states.get((settings.name, directory), (0, ""))
         earlier = state if at < identity.attempt() else ""
-        mine = self._place.identity(settings.name, directory, self._output, earlier)
+        mine = self.place.identity(settings.name, directory, self._output, earlier)
         sink = Supervised(supervisor, self.parts, mine, self._sink if self._begun else None)
         self._states[settings.name, directory] = identity.attempt(), sink.state
         return sink
 
-    def _resume(self, snapshot: Snapshot | None, directory: Path | None, fresh: bool) -> None:
-        trained = self.step if fresh else 0  # By this very State, before a restart in place.
-        directory = directories.to_resume_from(directory, self._sink.back_to)
+    def _resume(self, in_memory: Snapshot | None, directory: Path | None, fresh: bool) -> None:
+        """Until it succeeds, `step` goes on telling whether the parts have been trained."""
+        self._loaded_from, self._unsaid = None, None
         if fresh:
-            distrusted = self._first and self._distrusts_first(snapshot, directory)
-            self.step, self._source = 0 if distrusted else self._first, None
+            self._source = None
             self.epochs.load_state_dict({})
-        self._loaded_from, self._unsaid, folder, sink = None, None, None, self._sink
-        if directory and (snapshot is None or snapshot.outdated):
-            least = max(self.step, snapshot.step + 1 if snapshot else 0)
-            if newer := choosing.newest(directory, least, sink.agree, snapshot is not None):
-                snapshot, folder = newer, listing.folder_of(directory, newer.step)
-        self._resumed, self._said_over = snapshot is not None and snapshot.step >= self.step, False
-        if sink.back_to:
-            directories.check_rollback(sink.back_to, directory, snapshot.step if snapshot else None)
-        if fresh and snapshot and self.step <= snapshot.step < self._first and not sink.divergence:
-            own = f"the Trainer's own checkpoint of step {self._first}"
-            say(f"{own} is passed over, since this run has been rolled back")
-        if snapshot and self._resumed:
-            self._load(snapshot, folder)
-        elif trained:
-            self.step = trained
+            chosen = resuming.choose_first(self._sink, in_memory, directory, self._first)
+        else:
+            chosen = resuming.choose(self._sink, in_memory, directory, self.step)
+        self._resumed, self._said_over = chosen.snapshot is not None, False
+        if chosen.snapshot:
+            self._load(chosen.snapshot, chosen.folder)
+        elif fresh and self.step:  # By this very State, before a restart in place.
             raise StateError(
-                f"this State was trained for {trained} steps before the restart, and there is no"
+                f"this State was trained for {self.step} steps before the restart, and there is no"
                 " snapshot to go back to; make it, and its parts, inside the restartable function",
                 repeats=False,
             )
         elif self.step and self._renamed:
             say(f"the loop {self._name} goes on from step {self.step}, where the one before ended")
-        if self._resumed or (sink.reached and not self.step):
-            resume = Resume(
-                attempt=identity.attempt(),
-                name=self._name or None,
-                step=self.step,
-                source="disk" if folder else "memory" if self._resumed else "start",
-                checkpoint=saving.shown(os.fsencode(folder)) if folder else None,
-                redone_steps=None if sink.reached is None else max(sink.reached - self.step, 0),
-            )
-            self._unsaid = resume
-
-    def _distrusts_first(self, snapshot: Snapshot | None, directory: Path | None) -> bool:
-        """A Trainer's own checkpoint may hold a NaN, or steps that the user has gone back from."""
-        if self._sink.rolled_back or (snapshot and self._sink.divergence):
-            return True
-        if not (directory and rollback.is_marked(directory)):  # By an earlier job.
-            return False
-        return bool(snapshot or listing.steps_in(directory))
+        self.step = chosen.step
+        self._unsaid = resuming.for_report(chosen, self._name, self._sink.reached)
 
     def _load(self, snapshot: Snapshot, folder: Path | None) -> None:
         rank, ranks = rank_and_size()
         try:
-            lost = restore(self.parts, snapshot, rank, ranks)
-        except StateError as error:
-            words = f"cannot resume from {folder or 'memory'}: {error}"
-            raise StateError(words, repeats=error.repeats) from error.__cause__
+            resuming.load(self.parts, snapshot, folder)
+        except StateError:
+            raise
         except BaseException:
-            self.step = snapshot.step  # Half loaded, it must not pass for untrained later.
+            self.step = max(self.step, snapshot.step)  # Half loaded, it is not untrained.
             raise
         self.step, self._loaded_from = snapshot.step, folder and folder.parent
         self._source = None if self.epochs.open_loader is None else snapshot
@@ -397,10 +369,3 @@ class Loop:
             self._source = copy_of(self.parts, self.step, rank, ranks)
         if folder or snapshot.world_size != ranks:
             self._finite.saved = 0
-        if snapshot.world_size != ranks:
-            names = ", ".join("the random generators" if name[0] == "_" else name for name in lost)
-            say(
-                f"step {self.step} was saved by {counted(snapshot.world_size, 'rank')}, and the job"
-                f" now has {ranks}. Any shards were resharded, and other state is rank 0's."
-                f" Per-rank state that could not be kept: {names}"
-            )
