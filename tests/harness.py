@@ -55,6 +55,11 @@ import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.barrier()
 """
+LOADER = """\
+from torch.utils.data import DataLoader
+batches = iter(DataLoader(range(10**9), num_workers=1))
+next(batches)
+"""
 
 
 def needs_torch(version, why):

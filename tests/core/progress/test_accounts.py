@@ -1,109 +1,23 @@
-"""How time is counted (docs/internals.md), and a job in which nothing moves (docs/failures.md)."""
+"""How time is counted (docs/internals.md)."""
 
-import math
 import signal
 
 import pytest
-from msgspec.structs import asdict, replace
-from simulator.scripted import Scripted
+from msgspec.structs import replace
+from stepping import Job, known
 
 from regroup.core import actions as a
 from regroup.core import events as e
-from regroup.core.diagnosis.evidence import Diagnostics
 from regroup.core.diagnosis.incident import Incident
-from regroup.core.diagnosis.stacks import Frame
-from regroup.core.diagnosis.wait_snapshot import History, Wait, WaitSnapshot, pack
 from regroup.core.intervention import Intervention
-from regroup.core.job import hang_detector
 from regroup.core.job.assigning import Assignment, Member
 from regroup.core.progress import node_progress
 from regroup.core.report import Report, record
 from regroup.core.wire import interventions as i
-from regroup.core.wire import messages as m
 from regroup.core.wire import protocol as p
-from regroup.core.wire.progress import Account, Idle, Progress, Progressed, Spent, Stretch
-from regroup.core.wire.rendezvous import Post, Severed
+from regroup.core.wire.progress import Account, Progress, Progressed, Spent, Stretch
+from regroup.core.wire.rendezvous import Severed
 from regroup.report.verdict import earned_line, news_lines
-
-IN_LOADER = WaitSnapshot(stack=(Frame("train.py", 7, "main", "next(batches)"),))
-
-
-class Job(Scripted):
-    """Both ranks do the same. Their clock runs on while the launcher's is suspended."""
-
-    ahead_s, loop, step, found = 1000.0, "a", None, (IN_LOADER, IN_LOADER)
-
-    def __init__(self, **spec):
-        self.facts = []
-        super().__init__(**{"max_restarts": 9, **spec})
-        self.train()
-
-    def answer(self, action):
-        if isinstance(action, Post):
-            self.facts.append(action.fact)
-        if isinstance(action, a.TellProbes) and isinstance(action.message, m.Ask):
-            rank = [one.worker for one in self.node.ranks].index(action.worker)
-            said = Diagnostics(step=self.step, wait_snapshot=self.found[rank])
-            return [e.FromWorker(action.worker, m.Reported(said))]
-        return super().answer(action)
-
-    @property
-    def clock(self):
-        return self.now + self.ahead_s
-
-    def begin(self, step=0, loop="a", state=None, place=""):
-        self.loop, self.state, self.step, at = loop, state or loop, step, self.clock
-        begun = Stretch(loop, self.state, step, step, place=place)
-        self.all_tell(Progress(at, "looping", (begun,), at, at))
-
-    def finish_loop(self):
-        done = Stretch(self.loop, self.state, self.step, self.step, finished=True)
-        self.all_tell(Progress(self.clock, "outside", (done,), None, self.clock))
-
-    def steps(self, count, step_s=1.0, snapshot_s=0.0, suspended_s=0.0):
-        for _ in range(count):
-            if suspended_s:
-                self.ahead_s += suspended_s
-                self.feed(e.Suspended())
-            self.wait(step_s + snapshot_s)
-            done = Stretch(self.loop, self.state, self.step, self.step + 1, step_s + suspended_s)
-            self.step += 1
-            self.all_tell(Progress(self.clock, "looping", (done,), None, self.clock, snapshot_s))
-
-    def collectives(self, *gaps_s, phase="outside"):
-        for gap_s in gaps_s:
-            self.wait(gap_s)
-            self.all_tell(Progress(self.clock, phase, collective_at=self.clock))
-
-    def enter(self, phase):
-        self.all_tell(Progress(self.clock, phase))
-
-    def crash(self):
-        self.raises(0, f"E: {self.now}")
-        self.end(1)
-        self.train()
-
-    def end(self, status=0):
-        for rank in range(2):
-            self.exit(rank, status)
-
-    @property
-    def time(self):
-        return known(node_progress.up_to(self.report, self.launcher.progress, self.now))
-
-    @property
-    def losses(self):
-        return [incident.lost_s for incident in self.report.incidents]
-
-    def moments(self, kind):
-        return [at for at, _ in self.seen(kind)]
-
-    def told(self, kind):
-        return [fact for fact in self.facts if isinstance(fact, kind)]
-
-
-def known(report):
-    return {key[:-2]: seconds for key, seconds in asdict(report.time).items() if seconds}
 
 
 def test_each_second_has_its_entry():
@@ -365,34 +279,6 @@ def test_a_loss_is_known_at_once_however_few_steps_were_left(left, took_s):
     assert job.losses == [2]
 
 
-@pytest.mark.parametrize("last_step", [False, True])
-def test_stalls_that_ended_in_a_crash_are_not_the_scripts_own_pauses(last_step):
-    job = Job()
-    for first in (0, 10, 20):
-        job.begin(first)
-        job.steps(10)
-        if first < 20:
-            job.steps(1, step_s=25) if last_step else job.collectives(25, phase="looping")
-            job.enter("done")
-            job.crash()
-    stalled_at = job.now
-    job.wait(60)
-    assert job.moments(p.Notice) == [stalled_at + 30]
-
-
-def test_a_rank_that_cannot_see_its_collectives_is_held_to_the_timeout_only_in_a_loop():
-    job = Job(progress_timeout_s=8, max_restarts=0)
-    job.all_tell(Progress(job.clock, collective_at=job.clock, grouping=True, blind=True))
-    job.wait(1000)
-    assert not job.seen(p.Notice) and not job.report.incidents
-    assert sum("cannot be held" in say.text for _, say in job.seen(a.Say)) == 1
-    job.begin()
-    job.steps(10)
-    job.all_tell(Progress(job.clock, "looping", blind=True))
-    job.wait(100)
-    assert [(one.kind, one.at) for one in job.report.incidents] == [("hang", 1018)]
-
-
 def test_unseen_collectives_do_not_pass_for_start_up():
     job = Job()
     job.all_tell(Progress(job.clock, collective_at=job.clock, grouping=True, blind=True))
@@ -406,86 +292,6 @@ def test_a_restart_that_is_earned_back_is_said():
     lines = [earned_line(p.Earned(spent), 5) for spent in (1, 4)]
     assert lines[0] == "progress has earned a restart back; 4 of 5 are left."
     assert lines[1].endswith("1 of 5 is left.")
-
-
-def test_a_job_that_stands_still_gets_ever_rarer_notices_and_is_not_killed():
-    job = Job()
-    job.begin()
-    job.steps(10)
-    job.wait(1000)
-    assert job.moments(p.Notice) == [40, 85, 197.5, 478.75] and not job.seen(p.EndAttempt)
-    text = "\n".join(news_lines(job.seen(p.Notice)[0][1]))
-    assert "a step or a collective for 30 s" in text and "next(batches)" in text
-    assert "at step 10, and a step usually takes 1 s" in text and "--progress-timeout" in text
-    assert job.report.time.stalled_s > 400
-
-
-def test_slow_steps_and_a_pause_that_has_come_twice_are_usual():
-    job = Job()
-    job.begin()
-    job.steps(5, step_s=100)
-    assert not job.seen(p.Notice)
-    job = Job()
-    job.begin()
-    for _ in range(5):
-        job.steps(50, step_s=0.1)
-        job.steps(1, step_s=50)
-    assert len(job.seen(p.Notice)) == 2
-
-
-@pytest.mark.parametrize(
-    ("phase", "after_s"), [("looping", 8), ("outside", 20), ("saving", None), ("done", None)]
-)
-def test_the_progress_timeout_by_where_the_script_is(phase, after_s):
-    job = Job(progress_timeout_s=8, max_restarts=0)
-    job.wait(1000)
-    job.begin()
-    job.steps(10)
-    job.enter(phase)
-    job.wait(10_000)
-    hangs = [(one.kind, one.rank, one.at, one.status) for one in job.report.incidents]
-    assert hangs == ([("hang", None, 1010 + after_s, 124)] if after_s else [])
-
-
-def test_a_restart_that_never_gets_going_is_a_hang_too():
-    job = Job(progress_timeout_s=60)
-    job.begin()
-    job.steps(10)
-    job.crash()
-    job.wait(61)
-    assert [(one.kind, one.at) for one in job.report.incidents[1:]] == [("hang", 70)]
-
-
-def test_a_restart_that_is_stuck_in_its_first_step_is_not_back():
-    job = Job()
-    job.begin()
-    job.steps(10)
-    job.crash()
-    job.begin(10)
-    job.wait(301)
-    assert job.moments(p.Notice) == [310] and job.losses == [None]
-
-
-def test_under_the_progress_timeout_a_rank_that_is_waited_for_is_blamed():
-    job = Job(progress_timeout_s=8)
-    wait = Wait("collective", "barrier", "0", "the group", pack([0, 1]), 5, 8.0, 1800.0)
-    waiting = WaitSnapshot((wait,), histories={"0": History("the group", 5, 4, ())})
-    job.found = waiting, IN_LOADER
-    job.begin()
-    job.steps(10)
-    job.wait(8)
-    assert [(one.kind, one.rank) for one in job.report.incidents] == [("hang", 1)]
-
-
-def test_time_in_a_debugger_does_not_count_towards_a_hang():
-    job = Job(progress_timeout_s=8)
-    job.found = WaitSnapshot(debugging=True), IN_LOADER
-    job.begin()
-    job.steps(10)
-    job.wait(101)
-    job.found = IN_LOADER, IN_LOADER
-    job.wait(8)
-    assert job.moments(p.EndAttempt) == [118]
 
 
 def test_a_suspension_is_no_hang_and_is_not_useful():
@@ -513,15 +319,6 @@ def test_a_node_that_ends_without_the_job_keeps_its_own_account():
     job.steps(50)
     job.feed(Severed("the store has gone"))
     assert (job.report.outcome, known(job.report)) == ("failed", {"total": 50, "useful": 50})
-
-
-def test_a_job_stands_still_only_when_all_of_its_nodes_do():
-    idle, detector = Idle(0, 30.0, 30.0), hang_detector.HangDetector(None)
-    detector = hang_detector.idle(detector, "a", idle, "ab", 100)
-    assert detector.deadline == math.inf
-    detector = hang_detector.idle(detector, "b", idle, "ab", 110)
-    assert detector.deadline == 110
-    assert hang_detector.idle(detector, "a", Idle(0), "ab", 111).deadline == math.inf
 
 
 def folded(*log):
