@@ -39,7 +39,7 @@ def test_a_script_that_cannot_start_is_refused(tmp_path, mode, target, files, sa
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    found = objection([target, "--lr", "1"], mode, str(tmp_path))
+    found = objection(target, mode, str(tmp_path))
     assert said in found and bool(found) == bool(said)
 
 
@@ -47,4 +47,4 @@ def test_a_zip_file_is_not_taken_for_source(tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/__main__.py").write_text(GOOD)
     zipapp.create_archive(tmp_path / "app", tmp_path / "app.pyz")
-    assert objection(["app.pyz"], "script", str(tmp_path)) == ""
+    assert objection("app.pyz", "script", str(tmp_path)) == ""

@@ -79,13 +79,17 @@ def test_each_figure_has_its_own_name_and_the_manual_lists_them_all(served):
     )
     saves = {"checkpoint_step": 40, "checkpoint_age_s": 12.5, "failed_writes": 2}
     left = {"restarts_left": 7, "max_restarts": 9, "spares": 1}
-    now = Overview(step=42, step_s=0.25, idle_s=8.5, **left, **saves)
-    served.read = lambda: metrics.Reading(report, {0: 1.0, 1: 2.0}, (41, 0.0), 39, now)
+    snapshot = {"snapshot_step": 41, "snapshot_age_s": 0.5}
+    now = Overview(step=42, step_s=0.25, idle_s=8.5, **left, **saves, **snapshot)
+    served.read = lambda: metrics.Reading(report, {0: 1.0, 1: 2.0}, 39, now)
     found = scrape(served.server.server_port)
     expected = {
         "step": 42,
         "step_seconds": 0.25,
         "idle_seconds": 8.5,
+        "last_step": 41,
+        "snapshot_age_seconds": 0.5,
+        "last_replicated_step": 39,
         "checkpoint_step": 40,
         "checkpoint_age_seconds": 12.5,
         "failed_writes_total": 2,
@@ -108,7 +112,7 @@ def test_each_figure_has_its_own_name_and_the_manual_lists_them_all(served):
 
 
 def test_what_cannot_be_known_is_absent(served):
-    served.read = lambda: metrics.Reading(Report(run_id="x", time=Time(9, startup_s=2)), {}, None)
+    served.read = lambda: metrics.Reading(Report(run_id="x", time=Time(9, startup_s=2)), {})
     found = scrape(served.server.server_port)
     assert [key for key in found if re.search("step|idle|useful|checkpoint|overhead", key[0])] == [
         ("regroup_overhead_seconds", "startup")

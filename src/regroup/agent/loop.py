@@ -133,10 +133,8 @@ class Agent:
         """For the metrics' own thread."""
         from regroup.report.metrics import Reading
 
-        latest, safe_step = self._launcher.snapshots.latest, self._launcher.snapshots.safe_step
-        latest = latest and (latest[0], latest[1] + self._clock.behind_s)
-        waited_s = self._launcher.node.waited_s
-        return Reading(self._report(), waited_s, latest, safe_step, self._overview())
+        waited_s, safe_step = self._launcher.node.waited_s, self._launcher.snapshots.safe_step
+        return Reading(self._report(), waited_s, safe_step, self._overview())
 
     def _report(self) -> Report:
         """With its account of the time brought up to this moment."""

@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     address = controls.find(flags.job, "restart")
     subject, request = controls.subject(address, "restart"), controls.new_request(flags, "restart")
     script, cwd = os.fsdecode(subject.script), os.path.realpath(os.fsdecode(subject.cwd))
-    if why := script_check.objection([script], subject.mode, cwd):
+    if why := script_check.objection(script, subject.mode, cwd):
         raise Refusal(f"no restart: {why}", 1)
     if len(subject.directories) == 1:
         request = replace(request, state=next(iter(subject.directories)))

@@ -9,7 +9,7 @@ import os
 import sys
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 
 MAX_FILES = 1000
@@ -19,9 +19,8 @@ class _Objection(Exception):
     pass
 
 
-def objection(command: Sequence[str], mode: str, cwd: str) -> str:
+def objection(target: str, mode: str, cwd: str) -> str:
     """Empty if the script is there and compiles, as do the modules that it imports beside it."""
-    target = command[0]
     path = os.path.join(cwd, target)
     try:
         if mode == "program":
@@ -92,9 +91,8 @@ def _compiled(path: str) -> ast.Module:
         with open(path, "rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(file.read(), path)
-            compile(
-                tree, path, "exec", dont_inherit=True
-            )  # The parser lets `return` pass anywhere.
+            # The parser lets `return` pass anywhere.
+            compile(tree, path, "exec", dont_inherit=True)
     except OSError as error:
         raise _Objection(f"{path} cannot be read ({error.strerror}); put it back first") from None
     except (SyntaxError, ValueError, RecursionError) as error:

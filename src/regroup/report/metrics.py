@@ -23,7 +23,6 @@ from regroup.core.spec import Refusal
 class Reading(NamedTuple):
     report: Report
     waited_s: Mapping[int, float]
-    snapshot: tuple[int, float] | None  # The newest whole one's step, and when it became so.
     safe_step: int | None = None  # Of the newest snapshot that would survive a node.
     overview: Overview = Overview()
 
@@ -60,7 +59,7 @@ class Metrics(Collector):
             return
         about = "How long the launcher's event loop has been at one thing."
         yield GaugeMetricFamily("regroup_launcher_busy_seconds", about, self.busy_s())
-        report, waited_s, snapshot, safe_step, overview = self.read()
+        report, waited_s, safe_step, overview = self.read()
         yield InfoMetricFamily("regroup_job", "The job's run id.", {"run_id": report.run_id})
         if report.timeline:
             span = report.timeline[-1]
@@ -71,10 +70,6 @@ class Metrics(Collector):
         yield _by_kind("regroup_interventions", about, intervention.Kind, report.interventions)
         yield from _of_time(report)
         yield from _of_overview(overview)
-        if snapshot:
-            step, age_s = snapshot[0], time.monotonic() - snapshot[1]
-            yield GaugeMetricFamily("regroup_last_step", "Of the newest whole snapshot.", step)
-            yield GaugeMetricFamily("regroup_snapshot_age_seconds", "That snapshot's age.", age_s)
         if safe_step is not None:
             about = "Of the newest snapshot that would survive the loss of a node."
             yield GaugeMetricFamily("regroup_last_replicated_step", about, safe_step)
@@ -127,6 +122,8 @@ def _of_overview(now: Overview) -> Iterator[Metric]:
         ("regroup_step", "How many steps are done.", now.step),
         ("regroup_step_seconds", "What a step has taken of late.", now.step_s),
         ("regroup_idle_seconds", "Since this node's last step or collective.", now.idle_s),
+        ("regroup_last_step", "Of the newest whole snapshot.", now.snapshot_step),
+        ("regroup_snapshot_age_seconds", "That snapshot's age.", now.snapshot_age_s),
         ("regroup_checkpoint_step", "Of the newest checkpoint on disk.", now.checkpoint_step),
         ("regroup_checkpoint_age_seconds", "That checkpoint's age.", now.checkpoint_age_s),
         ("regroup_restarts_left", "Of --max-restarts.", now.restarts_left),

@@ -49,7 +49,7 @@ def named(rounds):
 
 
 def steady_at(rounds):
-    return next((at for at, tally in rounds if stragglers.is_steady(tally)), None)
+    return next((at for at, tally in rounds if tally.steady), None)
 
 
 def slow(who, place, extra_s, step_s=0.05, every=1):
@@ -129,7 +129,7 @@ def test_a_pipelines_heavy_stage_is_named_but_is_never_steady(transfers):
     paces = {r: Pace(20, 2 if r == 2 else 14, 5.0, moves=20, transfers=transfers) for r in range(4)}
     for _ in range(100):
         tally = stragglers.note(tally, paces, 4, 0)
-    assert tally.found.rank == 2 and stragglers.is_steady(tally) != transfers
+    assert tally.found.rank == 2 and tally.steady != transfers
 
 
 @pytest.mark.parametrize(("loading", "share"), [(0, 0.9), (10, 0.5), (19, None)])

@@ -40,5 +40,5 @@ def of_code(code: int) -> DeviceFault | None:
     return "kernel" if code in _KERNEL else "lost" if code in _LOST else None
 
 
-def notes_on(fault: DeviceFault | None) -> tuple[str, ...]:
-    return _NOTES[fault] if fault else ()
+def notes_on(fault: DeviceFault) -> tuple[str, ...]:
+    return _NOTES[fault]

@@ -87,7 +87,7 @@ class Tally(Record, frozen=True):
     period: Mapping[int, Pace] = {}
     streaks: Mapping[int, Streak] = {}
     found: Straggler | None = None
-    steady: bool = False
+    steady: bool = False  # `found` is worth a restart on another node. It is named before that.
 
 
 def thinned(paces: Paces) -> dict[int, Pace]:
@@ -124,11 +124,6 @@ def note(tally: Tally, new: Paces, ranks: int, attempt: int) -> Tally:
     found = _find(total, attempt)
     steady = found is not None and _has_lasted(streaks.get(found.rank)) and _may_mend(total, found)
     return Tally({}, 0, total, period, streaks, found, steady)
-
-
-def is_steady(tally: Tally) -> bool:
-    """Whether `tally.found` is worth a restart on another node. That comes after it is named."""
-    return tally.steady
 
 
 def _sum(paces: Paces, later: Paces) -> dict[int, Pace]:

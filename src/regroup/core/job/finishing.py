@@ -18,11 +18,7 @@ def is_saved(leader: Leader) -> bool:
     """Once every node has cleared. A loop's end waits for the disk."""
     attempt = leader.job.attempt
     kept = resume.newest(attempt.kept, leader.facts.cleared.values(), attempt.assignments)
-    return all(one.loop.left == "end" for one in kept.values() if _is_for_disk(one))
-
-
-def _is_for_disk(kept: Kept) -> bool:
-    return bool(kept.whole.directory and kept.whole.name.step)
+    return all(one.loop.left == "end" for one in kept.values() if one.whole.is_for_disk)
 
 
 def checkpoints(leader: Leader) -> dict[str, Checkpoint]:
@@ -44,7 +40,7 @@ def finish(
             return [result]
     why = "it took too long" if overdue else saving.GONE
     for state, one in kept.items():
-        if _is_for_disk(one) and state not in last:
+        if one.whole.is_for_disk and state not in last:
             error = None if one.loop.left == "end" else why  # A loop's end waits for the disk.
             last[state] = Checkpoint(one.whole.name.step, saving.shown(one.whole.directory), error)
             held = salvage.best(one, attempt.present)

@@ -88,9 +88,7 @@ def decided(leader: Leader, now: float, *decisions: p.Decision) -> Step:
     for decision in decisions:
         leader = replace(leader, job=apply(leader.spec, leader.job, decision, now))
         if isinstance(decision, p.StartAttempt):
-            hangs = replace(
-                new_leader(leader.spec, leader.job).hangs, familiar=leader.hangs.familiar
-            )
+            hangs = HangDetector(leader.spec.hang_timeout_s, familiar=leader.hangs.familiar)
             leader = replace(leader, facts=Facts(), hangs=hangs, noticed_s=0.0)
         elif isinstance(decision, p.Settle):
             told = leader.facts.settled.items()

@@ -21,8 +21,6 @@ from regroup.core.text import name_ranks, signal_name
 from regroup.core.wire import messages as m
 from regroup.core.wire import protocol as p
 
-# Closing the store frees whoever waits on it, but torch then logs a C++ stack. Most go sooner.
-
 
 def abort(node: Node, verdict: p.Verdict | None, now: float) -> Step:
     if isinstance(node.phase, Idle | Ending):

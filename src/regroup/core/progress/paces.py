@@ -46,7 +46,7 @@ def from_node(pacing: Pacing, place: Place, paces: Paces, swaps: bool) -> Step:
         return _send(pacing, place, 0, Paces(of_all)) if of_all else (pacing, [])
     tally = stragglers.note(pacing.tally, paces.ranks, place.world_size, place.attempt)
     pacing, found = replace(pacing, tally=tally), tally.found
-    steady = swaps and stragglers.is_steady(tally)
+    steady = swaps and tally.steady
     if found is None:
         if not (pacing.told and pacing.told.steady):
             return pacing, []

@@ -11,9 +11,9 @@ have been rewritten, a loop resumes only where no other can be meant, and is oth
 import re
 from collections.abc import Collection, Mapping
 
+from regroup.core.snapshot import saving
 from regroup.core.snapshot.edits import is_edited, relation
 from regroup.core.snapshot.placement import Kept
-from regroup.core.text import one_line
 from regroup.core.wire.snapshots import Identity, Named
 
 # Hydra and most trackers put the time into a folder's name, so each start has another.
@@ -183,7 +183,7 @@ def _is_only(identity: Identity) -> bool:
 
 def _taken_for(kept: Kept, whose: str) -> str:
     other = kept.loop.identity
-    folder = one_line((other.directory or other.output).decode(errors="replace")) or other.line
+    folder = saving.shown(other.directory or other.output) or other.line
     return f"the snapshot of step {kept.whole.name.step} ({folder}) is taken for {whose}"
 
 

@@ -58,7 +58,7 @@ def without_store(snapshots: Snapshots) -> tuple[dict[str, Kept], set[str]]:
     found = {
         state: best(one, present) or one
         for state, one in resume.newest(before, [ours], snapshots.nodes).items()
-        if one.whole.directory and one.whole.name.step and one.loop.left != "end"
+        if one.whole.is_for_disk and one.loop.left != "end"
     }
     return found, present
 
@@ -66,7 +66,7 @@ def without_store(snapshots: Snapshots) -> tuple[dict[str, Kept], set[str]]:
 def best(kept: Kept, present: Collection[str]) -> Kept | None:
     """The newest that these nodes can write."""
     held = (one for one in resume.choices(kept) if placement.is_held(one, present))
-    return next((one for one in held if one.whole.name.step and one.whole.directory), None)
+    return next((one for one in held if one.whole.is_for_disk), None)
 
 
 def begin(
@@ -99,9 +99,7 @@ def hear(snapshots: Snapshots, state: str, news: w.WriterNews, now: float) -> St
         case w.Written() if job.commits:
             commit = w.Commit(job.write, job.ranks, news.error)
             return writing.order(snapshots, job.write, now, commit=commit)
-    error = (
-        (news.stuck or "its writer was killed") if isinstance(news, w.WriterLost) else news.error
-    )
+    error = news.why if isinstance(news, w.WriterLost) else news.error
     step, directory = job.write.whole.name.step, saving.shown(job.write.whole.directory)
     result = {state: w.Checkpoint(step, directory, error or None)} if job.commits else {}
     others = {name: one for name, one in snapshots.salvaging.items() if name != state}

@@ -87,9 +87,8 @@ def write(disk: Disk, whole: w.Whole | None, nodes: int, now: float) -> Step:
         text = "no checkpoint is written: the loop has no directory"
     elif whole and whole.name.step:
         text = outcome(w.Checkpoint(whole.name.step, shown(whole.directory)))
-    return replace(disk, wanted=False, announce=False), [
-        Say(text, once=True)
-    ] if disk.announce else []
+    said = Say(text, once=True)
+    return replace(disk, wanted=False, announce=False), [said] if disk.announce else []
 
 
 def hear(disk: Disk, news: w.WriterNews, ranks: int, ran_s: float, now: float) -> Step:
@@ -98,8 +97,7 @@ def hear(disk: Disk, news: w.WriterNews, ranks: int, ran_s: float, now: float) -
         return disk, []
     match news:
         case w.WriterLost():
-            why = news.stuck or "its writer was killed"
-            return _ended(disk, writing, why, not news.stuck, ran_s, now)
+            return _ended(disk, writing, news.why, not news.stuck, ran_s, now)
         case _ if news.serial != writing.write.serial:
             return disk, []
         case w.Copied():

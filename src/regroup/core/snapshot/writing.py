@@ -10,10 +10,9 @@ from msgspec.structs import replace
 
 from regroup.core import actions as a
 from regroup.core import config
-from regroup.core.snapshot import generations
+from regroup.core.snapshot import generations, saving
 from regroup.core.snapshot.placement import ToWrite
 from regroup.core.snapshot.state import Locking, Snapshots, Step, Writer
-from regroup.core.text import one_line
 from regroup.core.wire import messages as m
 from regroup.core.wire import snapshots as w
 from regroup.core.wire.snapshots import BufferId
@@ -127,7 +126,7 @@ def _due_at(snapshots: Snapshots, since: float, noticed: bool) -> float:
 
 
 def _silence(directory: bytes, for_s: float) -> str:
-    return f"{one_line(directory.decode(errors='replace'))} has not answered for {for_s:.0f} s"
+    return f"{saving.shown(directory)} has not answered for {for_s:.0f} s"
 
 
 def _with(snapshots: Snapshots, state: str, writer: Writer | None) -> Snapshots:

@@ -3,8 +3,9 @@
 from regroup.core.diagnosis.evidence import Death, Diagnostics
 from regroup.core.diagnosis.stragglers import Pace
 from regroup.core.snapshot.manifest import Sharing
-from regroup.core.wire import progress, snapshots
+from regroup.core.wire import snapshots
 from regroup.core.wire.imports import RecordedImport
+from regroup.core.wire.progress import Progress
 from regroup.core.wire.record import Record
 
 
@@ -401,6 +402,6 @@ FromProbe = (
     | Imported
     | CannotStay
     | OnDevices
-    | progress.FromProbe
+    | Progress
 )
 ToProbe = Ask | Granted | Abort | Resume | Release | Dismiss | Raise | Hang | Diverge

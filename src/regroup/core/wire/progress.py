@@ -99,6 +99,3 @@ class Straggled(Record, frozen=True, tag="fact.straggled"):
     attempt: int
     straggler: Straggler
     steady: bool = False  # Its node is worth swapping for a spare.
-
-
-FromProbe = Progress

@@ -80,6 +80,11 @@ class Whole(Record, frozen=True):
         """A snapshot's grows once more, when it has been replicated."""
         return *self.age, self.replica is not None
 
+    @property
+    def is_for_disk(self) -> bool:
+        """Whether a last checkpoint is made of it. The untrained start is worth none."""
+        return bool(self.directory and self.name.step)
+
 
 class BufferId(Record, frozen=True, tag="share.buffer"):
     """A piece of a launcher's memory."""
@@ -338,6 +343,10 @@ class WriterLost(Record, frozen=True, tag="writer.lost"):
     """It was killed or, with `stuck`, given up for that reason."""
 
     stuck: str = ""
+
+    @property
+    def why(self) -> str:
+        return self.stuck or "its writer was killed"
 
 
 WriterNews = Copied | Written | Committed | WriterLost
