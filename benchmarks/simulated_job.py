@@ -181,7 +181,7 @@ class SimulatedJob:
                 counts.update(writes=1, written=size, reads=1, read=size)
                 self.first.later(r.Heard(order.term, order.node, order.fact))
             case r.Publish():
-                size = len(records.pack(KEY, "", records.Page(order.decisions, self.now)))
+                size = len(records.pack(KEY, "", records.StoredEntry(order.decisions, self.now)))
                 counts.update(writes=1, written=size, entries=1, logged=size)
                 self._log.append((r.Entry(len(self._log), order.decisions, self.now), size))
                 self._pass_on(*self._log[-1], self._readers)

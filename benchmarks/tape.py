@@ -58,8 +58,8 @@ class Tape:
                 told = records.Told(event.node, 0, now, event.fact)
                 rest = "fact", records.pack(KEY, "", told), event.term
             case r.Entry():
-                page = records.Page(event.decisions, event.date)
-                rest = "entry", records.pack(KEY, "", page), event.number
+                entry = records.StoredEntry(event.decisions, event.date)
+                rest = "entry", records.pack(KEY, "", entry), event.number
             case PeerMessage():
                 rest = "peer", encode(Signed(signing.sign(KEY, "", encode(event)))), 0
             case _:
@@ -104,8 +104,10 @@ def _received(line: _Line) -> Any:
         content = signing.verify(KEY, "", decoder(Signed).decode(line.raw).content)
         return decoder(PeerMessage).decode(content)
     if line.way == "entry":
-        page = records.unpack(KEY, "", line.raw, records.Page)
-        return decoder(r.FromClient).decode(encode(r.Entry(line.number, page.decisions, page.date)))
+        entry = records.unpack(KEY, "", line.raw, records.StoredEntry)
+        return decoder(r.FromClient).decode(
+            encode(r.Entry(line.number, entry.decisions, entry.date))
+        )
     told = records.unpack(KEY, "", line.raw, records.Told)
     fact = told.fact
     if isinstance(fact, p.Collected | p.Cleared):

@@ -116,17 +116,21 @@ def test_messages_from_workers(body, more, descriptor):
         assert channel.take() is None and channel.ended
 
 
-PAGE = records.Page((p.StartAttempt(1, (Assignment(Member("a"), 0),)), p.Finish("failed", 1)), 1.0)
-SIGNED = records.pack(b"key", "place", PAGE)
+ENTRY = records.StoredEntry(
+    (p.StartAttempt(1, (Assignment(Member("a"), 0),)), p.Finish("failed", 1)), 1.0
+)
+SIGNED = records.pack(b"key", "place", ENTRY)
 
 
 @settings(max_examples=300)
-@given(mangled(SIGNED), mangled(msgspec.msgpack.encode(PAGE)) | st.sampled_from(BOMBS))
+@given(mangled(SIGNED), mangled(msgspec.msgpack.encode(ENTRY)) | st.sampled_from(BOMBS))
 def test_records_from_the_backend(changed, content):
-    found = records.unpack(b"key", "place", changed, records.Page)
-    assert found == (PAGE if changed == SIGNED else None)
+    found = records.unpack(b"key", "place", changed, records.StoredEntry)
+    assert found == (ENTRY if changed == SIGNED else None)
     signed = signing.sign(b"key", "place", zlib.compress(content))
-    assert isinstance(records.unpack(b"key", "place", signed, records.Page), records.Page | None)
+    assert isinstance(
+        records.unpack(b"key", "place", signed, records.StoredEntry), records.StoredEntry | None
+    )
     assert records.read_job_record(content) is None
 
 
@@ -134,7 +138,7 @@ def test_a_record_that_unpacks_to_far_more_is_dropped_in_bounded_memory():
     signed = signing.sign(b"key", "place", zlib.compress(bytes(200 << 20), 1))
     assert len(signed) < records.MAX_RECORD
     tracemalloc.start()
-    found = records.unpack(b"key", "place", signed, records.Page)
+    found = records.unpack(b"key", "place", signed, records.StoredEntry)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found is None and peak < 40 << 20

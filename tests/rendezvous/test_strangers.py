@@ -89,7 +89,9 @@ def test_forged_oversized_and_replayed_records_are_ignored_and_counted(nodes):
     nonce = records.read_job_record(backend.get("charter")).nonce
     wrong, log, box = signing.job_key(b"guess", job.id, nonce), f"{nonce}/log", f"{nonce}/facts/1"
     free = next(number for number in range(99) if not backend.get(entry_key(log, number)))
-    forged = records.pack(wrong, entry_key(log, free), records.Page((p.Finish("failed", 9),), 0))
+    forged = records.pack(
+        wrong, entry_key(log, free), records.StoredEntry((p.Finish("failed", 9),), 0)
+    )
     junk = [forged, backend.get(entry_key(log, free - 1)), b"\xc1", b"x" * (2 << 20)]
     for number, value in enumerate(junk, free):
         assert backend.compare_and_set(entry_key(log, number), None, value) == value

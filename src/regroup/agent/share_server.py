@@ -87,8 +87,8 @@ class ShareServer:
             link.begin(self.key, challenge, ask, reading=False)
             try:
                 share = _Share(buffer, ask, lambda: link.tell(t.Verifying()))
-            except _Unfit as unfit:
-                link.tell(t.Refused(str(unfit)))
+            except _NotServed as why:
+                link.tell(t.Refused(str(why)))
                 return
             link.tell(t.Offer(share.head))
             while True:
@@ -103,8 +103,8 @@ class ShareServer:
                     return
 
 
-class _Unfit(Exception):
-    """Why a buffer is not served."""
+class _NotServed(Exception):
+    """Its text says why, to the reader."""
 
 
 class _Named(msgspec.Struct):
@@ -118,29 +118,29 @@ class _Share:
 
     def __init__(self, buffer: Mapped | None, ask: t.Ask, meanwhile: Callable[[], None]) -> None:
         if buffer is None or os.fstat(buffer.fd).st_size < memory.HEAD:
-            raise _Unfit(_NOTHING)
+            raise _NotServed(_NOTHING)
         self._mapping = buffer.whole()
         self.head = head = memory.head_of(self._mapping)
         start, end = head.manifest_start, head.manifest_start + head.manifest_length
         if start == end:
-            raise _Unfit(_NOTHING)
+            raise _NotServed(_NOTHING)
         in_order = memory.HEAD <= head.replica_end <= head.rows_start <= start
         if not in_order or end > len(self._mapping):
-            raise _Unfit("its head is damaged")
+            raise _NotServed("its head is damaged")
         manifest = os.pread(buffer.fd, end - start, start)
         try:
             name = decoder(_Named).decode(manifest).name
         except (ValueError, RecursionError, msgspec.DecodeError):
             name = None
         if name and name != ask.name:
-            raise _Unfit(_ANOTHER)
+            raise _NotServed(_ANOTHER)
         # The next snapshot mostly has the same head. Its name is what tells it from this one.
         self._name = msgspec.msgpack.encode(ask.name)
         self._name_at = start + manifest.rfind(self._name)
         if ask.buffer.kind == "replica" and not memory.is_intact(self._mapping, meanwhile):
-            raise _Unfit(_ANOTHER if name and not self._is_unchanged() else t.BAD_CHECKSUM)
+            raise _NotServed(_ANOTHER if name and not self._is_unchanged() else t.BAD_CHECKSUM)
         if not name or not self._is_unchanged():
-            raise _Unfit(_ANOTHER)
+            raise _NotServed(_ANOTHER)
 
     def send(self, link: t.Link, start: int, end: int, frozen: mmap.mmap | None = None) -> None:
         digest, small, mapping = xxhash.xxh3_64(), b"", frozen or self._mapping

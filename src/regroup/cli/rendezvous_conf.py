@@ -22,7 +22,7 @@ _KEYS = (
     *("join_timeout", "last_call_timeout", "any_arguments", "is_host", "protocol"),
     *("ca_cert", "cert", "key", "key_prefix", "user", "password_file"),
 )
-# The other names that torchrun's several backends have for settings of --rdzv-conf.
+# The other names that torchrun's several back ends have for settings of --rdzv-conf.
 _ALIASES = {
     "timeout": "join_timeout",
     "cacert": "ca_cert",

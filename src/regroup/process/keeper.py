@@ -144,7 +144,7 @@ class Keeper:
             case m.Start() | m.CopyAhead() | m.Preimport() | m.OnDevices() if not self._gate.ended:
                 self._gate.send(order)
             case m.Signal() | m.Warn() if not self._gate.ended:
-                self._held.append(order)  # A parked worker drops the signals that it gets.
+                self._held.append(order)  # A standby drops the signals that it gets.
             case m.Signal():
                 targets = self._targets(order.pids, order.group)
                 tree.send(targets, order.signum)

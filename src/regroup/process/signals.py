@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from regroup.core.spec import WARNINGS
 
-# Slurm sends these to every process of a job. The template, keepers, stores and parked workers
+# Slurm sends these to every process of a job. The template, keepers, stores and standbys
 # block them, which leaves their dispositions as a new interpreter would have them.
 SHIELDED = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *WARNINGS})
 INTERRUPT = signal.SIGRTMAX - 4  # From a probe to its main thread.

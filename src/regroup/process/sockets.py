@@ -1,4 +1,7 @@
-"""Sockets that a library owns. They go through libc: a `socket` object could change their mode."""
+"""TCP connections: finding them, ending them, and telling when they have gone silent.
+
+Those that a library owns go through libc: a `socket` object could change their mode.
+"""
 
 import contextlib
 import ctypes

@@ -16,11 +16,11 @@ class Unavailable(Exception):
 
 
 class Full(Unavailable):
-    """The backend has no room for a write."""
+    """The back end has no room for a write."""
 
 
 class Gone(Exception):
-    """What the backend held is lost to us for good."""
+    """What the back end held is lost to us for good."""
 
 
 class Refused(Exception):
@@ -46,7 +46,7 @@ class Backend(Protocol):
         """Store them if their keys are free. From one that is not, none is stored."""
 
     def clear(self, prefix: str) -> None:
-        """Remove that key, and those that begin with it if the backend outlives the job."""
+        """Remove that key, and those that begin with it if the back end outlives the job."""
 
     def follow(self, log: str, start: int) -> Iterator[bytes]:
         """The values of `entry_key(log, n)` from `start` on, waiting for each."""
@@ -65,7 +65,7 @@ class Backend(Protocol):
         """A lease may seem to last longer than the node timeout, but never less."""
 
     def is_deserted(self) -> bool:
-        """Whether the backend holds only what a job that is no more has left."""
+        """Whether the back end holds only what a job that is no more has left."""
 
     def check_room(self) -> None:
         """Raise Full if a write would be refused. It stores nothing."""

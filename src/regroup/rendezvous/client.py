@@ -193,8 +193,8 @@ class Client:
         with self._reading:
             if number == self._read:
                 key = entry_key(f"{self._nonce}/log", number)
-                page = records.unpack(self._key, key, raw, records.Page)
-                self._send(r.Entry(number, page.decisions, page.date) if page else r.Ignored())
+                entry = records.unpack(self._key, key, raw, records.StoredEntry)
+                self._send(r.Entry(number, entry.decisions, entry.date) if entry else r.Ignored())
                 self._read = number + 1
 
     def _write(self, backend: Backend) -> None:

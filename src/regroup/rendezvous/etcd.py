@@ -1,4 +1,4 @@
-"""etcd as a backend. A node holds a key under a lease."""
+"""etcd as a back end. A node holds a key under a lease."""
 
 import base64
 import contextlib

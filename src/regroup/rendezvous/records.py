@@ -1,4 +1,4 @@
-"""What regroup keeps in a backend: the job's record, its log of decisions, and facts."""
+"""What regroup keeps in a back end: the job's record, its log of decisions, and facts."""
 
 import os
 import zlib
@@ -31,8 +31,8 @@ class JobRecord(msgspec.Struct, frozen=True):
     proof: str
 
 
-class Page(msgspec.Struct, frozen=True):
-    """An entry of the log."""
+class StoredEntry(msgspec.Struct, frozen=True):
+    """Of the log. Its number is in its key."""
 
     decisions: tuple[p.Decision, ...]
     date: float

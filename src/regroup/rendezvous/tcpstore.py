@@ -1,4 +1,4 @@
-"""torch's TCPStore as a backend. It lives in one launcher's client, and goes with it."""
+"""torch's TCPStore as a back end. It lives in one launcher's client, and goes with it."""
 
 import contextlib
 import itertools

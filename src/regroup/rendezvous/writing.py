@@ -93,12 +93,12 @@ class Writer:
 
     def _publish(self, orders: Sequence[r.Publish]) -> bool:
         """False if another leader has taken an entry."""
-        pages = [records.Page(order.decisions, time.time()) for order in orders]
-        while pages:
-            keys = [self._entry(number) for number in range(self._next, self._next + MAX_BATCH)]
-            packed = map(functools.partial(records.pack, self._key), keys, pages)
+        entries = [records.StoredEntry(order.decisions, time.time()) for order in orders]
+        while entries:
+            keys = [self._entry_key(number) for number in range(self._next, self._next + MAX_BATCH)]
+            packed = map(functools.partial(records.pack, self._key), keys, entries)
             batch = dict(zip(keys, _batch(packed), strict=False))
-            taken, pages = pages[: len(batch)], pages[len(batch) :]
+            taken, entries = entries[: len(batch)], entries[len(batch) :]
             if self._retrier.insist(functools.partial(self._create, batch)):
                 self._next += len(batch)
             elif not all(map(self._append, taken)):  # An earlier try may have been what took them.
@@ -109,18 +109,18 @@ class Writer:
         self._confirm(self._backend)
         return self._backend.create(batch)
 
-    def _append(self, page: records.Page) -> bool:
+    def _append(self, entry: records.StoredEntry) -> bool:
         """An entry that a stranger has taken is passed over."""
         while True:
-            key = self._entry(self._next)
-            ours = records.pack(self._key, key, page)
+            key = self._entry_key(self._next)
+            ours = records.pack(self._key, key, entry)
             write = functools.partial(self._backend.compare_and_set, key, None, ours)
             held = self._retrier.insist(write)
             self._next += 1
-            if records.unpack(self._key, key, held or b"", records.Page) is not None:
+            if records.unpack(self._key, key, held or b"", records.StoredEntry) is not None:
                 return held == ours
 
-    def _entry(self, number: int) -> str:
+    def _entry_key(self, number: int) -> str:
         return entry_key(f"{self._nonce}/log", number)
 
 

@@ -44,7 +44,10 @@ def test_a_rank_with_stale_imports_gets_a_new_fork_under_the_same_fence():
         a.TellKeeper(2, m.Fence(9.0)),
         a.StartWorker(2, 1, cold=False),
     ]
-    assert [rank.worker for rank in driven.node.ranks] == [0, 2] and not driven.node.unfit
+    assert [rank.worker for rank in driven.node.ranks] == [
+        0,
+        2,
+    ] and not driven.node.cannot_preimport
     driven.node = replace(driven.node, phase=Failed())
     assert driven.hear(e.FromWorker(0, OWN)) == [a.StartWorker(0, 0, cold=True)]
 
@@ -85,7 +88,7 @@ def test_an_edit_leaves_no_module_unfit():
     driven = Driven(assigned(0))
     driven.hear(e.FromWorker(0, m.WentCold("elsewhere", False, "moved", moved=True)))
     driven.hear(e.FromWorker(1, m.WentCold("reads X", False, "reads")))
-    assert driven.node.unfit == {"reads"}
+    assert driven.node.cannot_preimport == {"reads"}
     driven.hear(assigned(1, reload=True))
     driven.hear(e.FromWorker(2, m.WentCold("reads Y", False, "edited")))
-    assert not driven.node.unfit and not driven.node.cold
+    assert not driven.node.cannot_preimport and not driven.node.cold

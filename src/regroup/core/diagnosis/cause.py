@@ -21,7 +21,7 @@ from regroup.core.diagnosis.evidence import Death, Raised, RankEvidence
 from regroup.core.diagnosis.incident import Incident, Kind, OtherError
 from regroup.core.text import signal_name
 
-MAX_OTHER_ERRORS = 20  # So that a verdict fits into one record of the backend.
+MAX_OTHER_ERRORS = 20  # So that a verdict fits into one record of the back end.
 SYNC_BUFFERS = "_sync_buffers"  # The method of DDP's, as it shows in stacks.
 DDP_BUFFERS = (
     "DDP broadcasts its model's buffers, such as BatchNorm's, in the forward pass, so all ranks"

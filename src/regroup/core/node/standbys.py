@@ -52,12 +52,12 @@ def prepare(node: Node, running: Running, now: float) -> Step:
 
     With --standby-context, it also gets a CUDA context where its rank has one.
     """
-    outputs, unfit = list[a.Output](), node.unfit
+    outputs, barred = list[a.Output](), node.cannot_preimport
     for local_rank, standby in () if node.cold else node.standbys.items():
         rank = node.ranks[local_rank]
         if rank.imports and not standby.up_to_date:
-            fit = itertools.takewhile(lambda one: one.module not in unfit, rank.imports)
-            outputs.append(a.TellKeeper(standby.worker, m.Preimport(tuple(fit))))
+            ahead = itertools.takewhile(lambda one: one.module not in barred, rank.imports)
+            outputs.append(a.TellKeeper(standby.worker, m.Preimport(tuple(ahead))))
             node = _changed(node, local_rank, has_imports=True, up_to_date=True)
         if rank.devices and node.spec.standby_context and not standby.has_contexts:
             outputs.append(a.TellKeeper(standby.worker, rank.devices))
@@ -72,7 +72,7 @@ def outdate(node: Node, local_rank: int) -> Node:
 def move(node: Node, place: Place) -> Step:
     """What was imported for one rank number is of no use to another."""
     if place.reload:  # Whatever stood in the way of an import may have been mended.
-        node = replace(node, unfit=frozenset())
+        node = replace(node, cannot_preimport=frozenset())
     then = replace(node.place, attempt=place.attempt, generation=place.generation, marks=())
     then = replace(then, repeats=place.repeats)
     if replace(then, store_port=place.store_port, reload=place.reload, mixed=place.mixed) == place:
@@ -85,8 +85,8 @@ def hear(node: Node, local_rank: int, message: object, now: float) -> Step:
         return _changed(node, local_rank, pid=message.pid), []
     node, outputs = discard(node, [local_rank])
     stock_at = now + config.RESTOCK_AFTER_DEATH_S
-    if isinstance(message, m.Unfit):
-        node, said = note_unfit(node, message.module, message.reason)
+    if isinstance(message, m.CannotPreimport):
+        node, said = note_cannot_preimport(node, message.module, message.reason)
         stock_at, outputs = now, outputs + said
     if isinstance(running := node.phase, Running):
         node = replace(node, phase=replace(running, stock_at=min(running.stock_at, stock_at)))
@@ -98,14 +98,15 @@ def note_went_cold(node: Node, went: m.WentCold) -> Step:
     if not went.recorded:
         return go_cold(node, went.reason)
     if not node.place.reload and (went.late or not went.moved):
-        return note_unfit(node, went.recorded, went.reason)
+        return note_cannot_preimport(node, went.recorded, went.reason)
     text = f"{went.recorded} is imported anew, and this restart is cold: {went.reason}"
     return node, [a.Say(text, once=True)]
 
 
-def note_unfit(node: Node, module: str, reason: str) -> Step:
+def note_cannot_preimport(node: Node, module: str, reason: str) -> Step:
     text = f"restarts will import {module}, and what follows it, themselves: {reason}"
-    return replace(node, unfit=node.unfit | {module}), [a.Say(text, once=True)]
+    node = replace(node, cannot_preimport=node.cannot_preimport | {module})
+    return node, [a.Say(text, once=True)]
 
 
 def go_cold(node: Node, reason: str) -> Step:

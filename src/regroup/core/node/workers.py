@@ -81,8 +81,8 @@ def hear(node: Node, worker: int, message: object, now: float) -> Step:
         case m.OnDevices():
             rank = replace(rank, devices=message)
             outputs = [a.TellKeeper(worker, m.WatchCards(message.uuids))]
-        case m.Unfit():
-            node, outputs = standbys.note_unfit(node, message.module, message.reason)
+        case m.CannotPreimport():
+            node, outputs = standbys.note_cannot_preimport(node, message.module, message.reason)
         case m.WentCold():
             node, outputs = standbys.note_went_cold(node, message)
             outputs += [p.Redo(node.attempt)] if message.late else []

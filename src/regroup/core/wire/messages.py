@@ -47,26 +47,7 @@ class ForkWriter(Record, frozen=True, tag="template.fork-writer"):
 
 
 class ForkClient(Record, frozen=True, tag="template.fork-client"):
-    """Carries the client's channel and, on the node that hosts a TCPStore backend, its listener."""
-
-
-class WriteShares(Record, frozen=True, tag="writer.write-shares"):
-    write: snapshots.Write
-    draft: str
-    shares: tuple[tuple[int, str, snapshots.Salvage | None], ...]  # As in `TellWriter`, with paths.
-    job: str  # What it signs a directory's lock with.
-    frozen: tuple[tuple[int, str], ...] = ()  # Each own share's rank, and its frozen weights' path.
-
-
-class CommitShares(Record, frozen=True, tag="writer.commit-shares"):
-    commit: snapshots.Commit
-    draft: str
-
-
-class Working(Record, frozen=True, tag="writer.working"):
-    """From the writer: it is getting on."""
-
-    pid: int
+    """Carries the client's channel and, on the node that hosts the back end, its listener."""
 
 
 class RemoveAtEnd(Record, frozen=True, tag="template.remove-at-end"):
@@ -94,10 +75,34 @@ class LoadFailed(Record, frozen=True, tag="template.load-failed"):
 
 ToTemplate = Load | ForkWorker | ForkStore | ForkWriter | ForkClient | RemoveAtEnd | Reload | Ping
 FromTemplate = Loaded | LoadFailed | Pong
+
+
+# Agent and writer.
+
+
+class WriteShares(Record, frozen=True, tag="writer.write-shares"):
+    write: snapshots.Write
+    draft: str
+    shares: tuple[tuple[int, str, snapshots.Salvage | None], ...]  # As in `TellWriter`, with paths.
+    job: str  # What it signs a directory's lock with.
+    frozen: tuple[tuple[int, str], ...] = ()  # Each own share's rank, and its frozen weights' path.
+
+
+class CommitShares(Record, frozen=True, tag="writer.commit-shares"):
+    commit: snapshots.Commit
+    draft: str
+
+
+class Working(Record, frozen=True, tag="writer.working"):
+    """From the writer: it is getting on."""
+
+    pid: int
+
+
 ToWriter = WriteShares | CommitShares
 FromWriter = Working | snapshots.Copied | snapshots.Written | snapshots.Committed
 
-# Agent and keeper.
+# Agent and keeper. The keeper passes on what is for its standby, or from it.
 
 
 class Start(Record, frozen=True, tag="standby.start"):
@@ -184,7 +189,7 @@ class Unheard(Record, frozen=True, tag="keeper.unheard"):
     signum: int
 
 
-class Unfit(Record, frozen=True, tag="keeper.unfit"):
+class CannotPreimport(Record, frozen=True, tag="keeper.unfit"):
     """A standby has found that this import would have gone otherwise in its own time."""
 
     module: str
@@ -211,7 +216,7 @@ class Swept(Record, frozen=True, tag="keeper.swept"):
 
 
 ToStandby = Start | CopyAhead | Preimport | OnDevices
-FromStandby = Unfit | Stale
+FromStandby = CannotPreimport | Stale
 ToKeeper = ToStandby | WatchCards | Signal | Warn | Kill | Pause | Fence | Ping
 FromKeeper = Forked | Unheard | FromStandby | Died | Swept | Pong
 

@@ -1,4 +1,4 @@
-"""What passes through the backend: facts from every node to the job, and its decisions back."""
+"""What passes through the back end: facts from every node to the job, and its decisions back."""
 
 import math
 from collections.abc import Mapping

@@ -8,7 +8,7 @@ from regroup.core.wire.record import Record
 
 
 class Join(Record, frozen=True, tag="rendezvous.join"):
-    """Find the job in the backend, or found it, and follow its decisions from entry `start`."""
+    """Find the job in the back end, or found it, and follow its decisions from entry `start`."""
 
     cluster: ClusterSpec
     node: str
@@ -53,7 +53,7 @@ class Check(Record, frozen=True, tag="rendezvous.check"):
 
 
 class Retire(Record, frozen=True, tag="rendezvous.retire"):
-    """Give up the lease. With `clear`, remove the whole job from the backend."""
+    """Give up the lease. With `clear`, remove the whole job from the back end."""
 
     node: str
     clear: bool = False
@@ -65,7 +65,7 @@ ToClient = Join | Post | Publish | Summarise | Renew | Check | Retire
 class Connected(Record, frozen=True, tag="rendezvous.connected"):
     nonce: str  # Tells this job from any other that has had its id.
     founded: bool
-    address: str  # Of this machine, as the backend sees it.
+    address: str  # Of this machine, as the back end sees it.
 
 
 class Entry(Record, frozen=True, tag="rendezvous.entry"):
@@ -84,7 +84,7 @@ class Renewed(Record, frozen=True, tag="rendezvous.renewed"):
     """It comes after every entry that was in the log at that moment."""
 
     node: str
-    at: float  # Before the backend was asked.
+    at: float  # Before the back end was asked.
 
 
 class Checked(Record, frozen=True, tag="rendezvous.checked"):

@@ -56,7 +56,7 @@ class Standby:
                     if stale := freshness.look(thorough=True):  # That is no fault of the module's.
                         return self._give_up(gate, stale)
                     self._libraries.cold_reason = reason
-                    gate.send(m.Unfit(recorded.module, reason))
+                    gate.send(m.CannotPreimport(recorded.module, reason))
                     due = []
                 continue
             self._put_away()
