@@ -109,6 +109,15 @@ def test_a_url_that_is_refused(endpoint, conf, why):
         etcd(endpoint, conf)
 
 
+@pytest.mark.parametrize("files", [f"cacert={__file__}", f"cert={__file__},key={__file__}"])
+@pytest.mark.parametrize(("conf", "tls"), [("{},protocol=http", False), ("protocol=http,{}", True)])
+def test_tls_files_that_protocol_http_switches_off_are_named(files, conf, tls):
+    words = "--nnodes=2", "--rdzv-backend=etcd", "--rdzv-id=a", f"--rdzv-conf={conf.format(files)}"
+    spec, notices = describe(*flags.parse([*words, "x"], {}), {})
+    assert spec.cluster.tls == tls
+    assert any("not encrypted" in notice for notice in notices) != tls
+
+
 def test_another_back_end_says_what_to_leave_out():
     with pytest.raises(Refusal, match="without http://"):
         described("--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=http://a:1")

@@ -87,6 +87,11 @@ def _configured(
             raise Refusal(f"--rdzv-conf {name}: {error}") from None
     if bool(cluster.cert) != bool(cluster.key):
         raise Refusal("--rdzv-conf: give both cert and key, or neither")
+    if (cluster.ca_cert or cluster.cert) and not cluster.tls:
+        notices.append(
+            "--rdzv-conf protocol=http comes after the TLS files, so they have no effect and what"
+            " goes to etcd is not encrypted; leave out one or the other"
+        )
     if cluster.user:
         password = _password(settings.get("password_file"), variables, notices)
         return replace(cluster, password=password)
