@@ -11,7 +11,7 @@ import torch.distributed as dist
 from harness import ROOT, needs_torch
 from torch.distributed.tensor import DeviceMesh, Replicate, distribute_tensor
 
-from regroup.torch_compat import private, replicas, torch_reset
+from regroup.torch_compat import private, torch_reset, world
 
 newest = needs_torch("2.13", "some of them are lacking")
 OF_CUDA = {"contexts", "nccl"}  # tests/nccl asks for these.
@@ -33,7 +33,7 @@ NOT_TORCHS |= {"_current_exceptions", "_register_atexit", "_run_module_as_main",
 def things():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield {
-        "replicas": torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)),
+        "ddp": torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)),
         "module-tree": torch.nn.Module(),
         "shards": distribute_tensor(torch.ones(1), DeviceMesh("cpu", [0]), [Replicate()]),
     }
@@ -53,9 +53,9 @@ def test_torch_has_each_cache_that_a_restart_in_place_clears(module, path):
 
 
 def test_the_default_store_is_found_where_torch_has_no_public_way_to_it(things, monkeypatch):
-    replicas.default_store().set("key", "value")
+    world.default_store().set("key", "value")
     monkeypatch.delattr(dist.ProcessGroup, "get_group_store", raising=False)
-    assert replicas.default_store().check(["key"])
+    assert world.default_store().check(["key"])
 
 
 def test_each_test_that_is_listed_for_other_torches_exists():

@@ -20,7 +20,7 @@ from regroup.integrations import call_site
 from regroup.integrations.callback import BaseCallback
 from regroup.state import callers
 from regroup.state.ranks import say
-from regroup.torch_compat import replicas
+from regroup.torch_compat import world
 from regroup.worker import identity
 from regroup.worker.monitor import probe
 
@@ -78,7 +78,7 @@ def _is_ours(callback: object) -> bool:
 
 
 def _is_first_rank() -> bool:
-    return (replicas.place() or (0, 1))[0] == 0
+    return (world.place() or (0, 1))[0] == 0
 
 
 def _agree(directory: Path, site: Site, gpu: int | None) -> Claim | None:
@@ -92,8 +92,8 @@ def _agree(directory: Path, site: Site, gpu: int | None) -> Claim | None:
             answer = _claim(directory, site, taken)
         except (OSError, msgspec.DecodeError) as error:
             answer = f"cannot use {directory / CLAIMS} ({error_line(error)}); mend that"
-    if replicas.place():
-        first = replicas.gather_bytes(msgspec.json.encode(answer), gpu)[0]
+    if world.place():
+        first = world.gather_bytes(msgspec.json.encode(answer), gpu)[0]
         answer = msgspec.json.decode(first, type=Claim | str)
     if isinstance(answer, str):
         raise StateError(f"{answer}, or give another --auto-resume-dir", repeats=False)

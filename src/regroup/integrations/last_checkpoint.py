@@ -16,7 +16,7 @@ from regroup.core.torn import View
 from regroup.integrations import checkpoint_folders as folders
 from regroup.integrations import saving
 from regroup.state.ranks import say
-from regroup.torch_compat import replicas
+from regroup.torch_compat import world
 from regroup.worker import identity
 
 Gather = Callable[[Any, Any], list[Any]]
@@ -90,7 +90,7 @@ def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
 def _settle(args: Any, wish: Any) -> Any:
     """What to resume from, in place of the script's `resume_from_checkpoint`."""
     path = Path(args.output_dir)
-    together = args.world_size > 1 and replicas.can_gather()
+    together = args.world_size > 1 and world.can_gather()
     gather = _gathering(args.device) if together else lambda own, kind: [own]
     looks = not together or args.local_process_index == 0
     own = _step_wished(path, wish)
@@ -136,7 +136,7 @@ def _settle(args: Any, wish: Any) -> Any:
 def _gathering(device: Any) -> Gather:
     def gather(own: Any, kind: Any) -> list[Any]:
         gpu = device.index if device.type == "cuda" else None
-        every = replicas.gather_bytes(msgspec.msgpack.encode(own), gpu)
+        every = world.gather_bytes(msgspec.msgpack.encode(own), gpu)
         return [msgspec.msgpack.decode(each, type=kind) for each in every]
 
     return gather

@@ -15,7 +15,7 @@ from regroup.state.data import samplers
 from regroup.state.data.cursor import Cursor, Position
 from regroup.state.parts import generators
 from regroup.state.parts.kinds import Generators
-from regroup.torch_compat import replicas
+from regroup.torch_compat import loader_state
 
 GENERATORS = Generators("", None)
 
@@ -32,7 +32,7 @@ def obstacle(loader: Any) -> str | None:
 def can_skip(loader: Any) -> bool:
     """Whether a ResumableSampler can keep its position. Any other needs a ResumableStream."""
     indexed = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
-    return indexed and not replicas.is_stateful_loader(loader)
+    return indexed and not loader_state.is_stateful_loader(loader)
 
 
 def has_workers(loader: Any) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from regroup.integrations import checkpoint_folders as folders
-from regroup.torch_compat import replicas
+from regroup.torch_compat import world
 from regroup.worker import identity
 
 
@@ -81,8 +81,8 @@ def lightnings_save(original: Any, checkpoint: Any, filepath: Any) -> Any:
 def _finish(args: Any, folder: Path) -> None:
     """The Trainer's save begins with a collective too, so every rank is in it."""
     folders.note_done(folder, args.process_index, args.world_size)
-    if args.world_size > 1 and replicas.can_gather():
-        replicas.gather_bytes(b"saved", args.device.index if args.device.type == "cuda" else None)
+    if args.world_size > 1 and world.can_gather():
+        world.gather_bytes(b"saved", args.device.index if args.device.type == "cuda" else None)
     if args.should_save:
         folders.unmark(folder)
 

@@ -18,7 +18,7 @@ from regroup.state.capture import tree
 from regroup.state.data.cursor import Cursor, Position, States, set_states, states_of
 from regroup.state.parts import generators
 from regroup.state.ranks import say
-from regroup.torch_compat import replicas
+from regroup.torch_compat import loader_state
 
 _END = object()
 _OURS = "_regroup_stream"
@@ -142,7 +142,7 @@ class ResumableStream:
         can_begin_anew = _is_of_hub(dataset) or not _has_state(dataset)
         # The state of a Hugging Face dataset leaves out what is in its shuffle buffer.
         if state is not None and can_begin_anew and differs(batch):
-            if replicas.is_stateful_loader(self._loader):
+            if loader_state.is_stateful_loader(self._loader):
                 self._loader.load_state_dict({})
             self._start(saved, by_state=False)
             self._cursor.skip_taken()
@@ -169,7 +169,7 @@ class ResumableStream:
     def _holder(self) -> Any:
         """What has the position as its state. A dataset's is in the workers, if there are any."""
         loader = self._loader
-        if replicas.is_stateful_loader(loader):
+        if loader_state.is_stateful_loader(loader):
             return loader
         return loader.dataset if _has_state(loader.dataset) and not loader.num_workers else None
 

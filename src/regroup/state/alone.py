@@ -29,7 +29,7 @@ from regroup.state.checkpoint.choosing import Agree
 from regroup.state.meeting import Meeting
 from regroup.state.ranks import say
 from regroup.state.settings import Settings
-from regroup.torch_compat import flag, replicas
+from regroup.torch_compat import flag, world
 
 DEFAULT_SAVE_EVERY = 100  # Steps, since ranks with no agent have no clock in common.
 
@@ -76,11 +76,11 @@ class Alone:
 
     @property
     def _has_group(self) -> bool:
-        return self._meeting is not None and replicas.place() == (self._rank, self._ranks)
+        return self._meeting is not None and world.place() == (self._rank, self._ranks)
 
     def open(self, settings: Settings) -> None:
         self._settings, self._meeting = settings, None
-        if settings.directory and self._ranks > 1 and replicas.place() == (self._rank, self._ranks):
+        if settings.directory and self._ranks > 1 and world.place() == (self._rank, self._ranks):
             self._meeting = Meeting(self._ranks, self._parts.gpu)
         if settings.directory and self._rank == 0:
             self._lock = lock.acquire(str(settings.directory))

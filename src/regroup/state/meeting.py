@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from regroup.core import config
-from regroup.torch_compat import flag, replicas
+from regroup.torch_compat import flag, world
 
 
 class Meeting:
@@ -19,9 +19,9 @@ class Meeting:
 
     def __init__(self, ranks: int, gpu: int | None) -> None:
         self._ranks, self._gpu, self._count = ranks, gpu, 0
-        self._store = replicas.default_store()
+        self._store = world.default_store()
         # The store may still hold an earlier attempt's keys.
-        self._prefix = f"regroup/{replicas.gather_bytes(os.urandom(8), gpu)[0].hex()}"
+        self._prefix = f"regroup/{world.gather_bytes(os.urandom(8), gpu)[0].hex()}"
 
     def gather(self, own: Any, kind: Any) -> list[Any] | None:
         """Every rank's. None if one has left."""
@@ -35,7 +35,7 @@ class Meeting:
             flag.check()
             time.sleep(nap_s := min(max(waited_s / 4, config.MAX_NAP_S), config.SLOW_POLL_S))
             arrived, waited_s = self._store.add(key, 0), waited_s + nap_s
-        every = replicas.gather_bytes(msgspec.msgpack.encode(own), self._gpu)
+        every = world.gather_bytes(msgspec.msgpack.encode(own), self._gpu)
         return [msgspec.msgpack.decode(each, type=kind) for each in every]
 
     def leave(self) -> None:

@@ -1,4 +1,4 @@
-"""Stores, groups and their evidence. Every private name of torch that we use is here.
+"""Stores, groups and their evidence, and what State has to know of torch's own classes.
 
 Some callers must not be the ones to import torch: the probe's thread, which would wait for the
 import lock, and a worker whose script has not imported it yet. They write `torch_compat.cuda`,

@@ -103,7 +103,7 @@ FEATURES: dict[str, tuple[str, list[str]]] = {
         "--numa-binding has no effect",
         ["torch.numa.binding:_get_validated_logical_cpus_to_bind_to"],
     ),
-    "replicas": (
+    "ddp": (
         "each rank keeps all of DDP's state, and a resumed run may differ in its last bits",
         ["._comm_hooks", "._has_rebuilt_buckets"],
     ),

@@ -13,7 +13,7 @@ from regroup.core.errors import StateError
 from regroup.integrations.transformers.unkept import checksum_of_some, few_parameters
 from regroup.state.capture import tree
 from regroup.state.ranks import say
-from regroup.torch_compat import replicas
+from regroup.torch_compat import tensor_counts
 
 _MAX_BYTES = 1 << 20  # What is larger as training begins is taken for data, which does not change.
 _MAX_ITEMS = 10_000
@@ -121,7 +121,7 @@ def _mark(value: Any, limited: bool = True) -> tuple[bytes, object, object] | No
     # A write through `.data` leaves no trace, so a small tensor counts as changed.
     small = any(tensor.nbytes <= _MAX_BYTES for tensor in tensors)
     counted = [each for each in tensors if not each.is_inference()]
-    versions = list(map(id, tensors)), replicas.versions(counted)
+    versions = list(map(id, tensors)), tensor_counts.versions(counted)
     return encoded, object() if small else versions, tensors
 
 

@@ -17,7 +17,7 @@ import torch
 
 from regroup.core.snapshot.replication import name_of
 from regroup.state.capture.layout import Replica, has_gaps_or_overlaps
-from regroup.torch_compat import replicas
+from regroup.torch_compat import tensor_counts
 
 ALWAYS_ALL = 1 << 16  # Bytes.
 _WINDOW_SHARE = 500  # Of what the rank copies.
@@ -62,7 +62,9 @@ class Checksums:
     def of_each(self, tensors: Sequence[torch.Tensor], step: int) -> dict[str, int]:
         self._turn = step
         for among, memory in self._memory.items():
-            self._versions[among] = replicas.versions([tensors[at] for at in memory.parameters])
+            self._versions[among] = tensor_counts.versions(
+                [tensors[at] for at in memory.parameters]
+            )
         forms = (zlib.crc32(f"{t.dtype} {t.shape} {t.stride()}".encode()) for t in tensors)
         sums = map(zlib.crc32, _condensed(tensors), forms)
         return {name_of(r.key, r.among): crc for r, crc in zip(self._which, sums, strict=True)}
@@ -87,7 +89,7 @@ class Checksums:
         return sums
 
     def _writes(self, among: str, parameters: list[torch.Tensor]) -> list[int]:
-        before, self._versions[among] = self._versions[among], replicas.versions(parameters)
+        before, self._versions[among] = self._versions[among], tensor_counts.versions(parameters)
         return list(map(operator.sub, self._versions[among], before))
 
     def _window(self, memory: _Memory) -> Iterator[memoryview]:

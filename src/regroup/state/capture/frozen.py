@@ -19,7 +19,7 @@ from regroup.state.parts.kinds import Part, fits
 from regroup.state.parts.modules import Module
 from regroup.state.parts.shards import Shards
 from regroup.state.ranks import say
-from regroup.torch_compat import replicas
+from regroup.torch_compat import dtensors
 
 # Bytes. A smaller one saves little, and may be a new head that each start draws anew.
 LEAST = 1 << 20
@@ -112,8 +112,8 @@ def check(
         if own is None or not fits(info, own):
             differing.append(info.key)
             continue
-        sharded = replicas.is_sharded(own)
-        cut_alike = info.placements == (replicas.placements_of(own) if sharded else "")
+        sharded = dtensors.is_sharded(own)
+        cut_alike = info.placements == (dtensors.placements_of(own) if sharded else "")
         if cut_alike and (same_ranks or not sharded):
             same = _box_of(own)[0] == omitted.offsets and digests.matches(
                 local(own), omitted.digest
@@ -131,7 +131,7 @@ def check(
 
 
 def _box_of(tensor: torch.Tensor) -> tuple[Shape, Shape]:
-    data, offsets = replicas.shard_of(tensor) if replicas.is_sharded(tensor) else (tensor, None)
+    data, offsets = dtensors.shard_of(tensor) if dtensors.is_sharded(tensor) else (tensor, None)
     return offsets or (0,) * data.dim(), tuple(data.shape)
 
 
@@ -153,7 +153,7 @@ def _has_all(own: torch.Tensor, info: TensorInfo, boxes: set[Omitted], snapshot:
             f"the frozen {info.key} has changed on some ranks, or was not sharded over the whole"
             f" job, so it cannot be resharded; resume with {snapshot.world_size} ranks"
         )
-    whole = replicas.gathered(own) if replicas.is_sharded(own) else own
+    whole = dtensors.gathered(own) if dtensors.is_sharded(own) else own
 
     def part(box: Omitted) -> torch.Tensor:
         cuts = zip(box.offsets, box.shape, strict=True)

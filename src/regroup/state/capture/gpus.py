@@ -6,12 +6,12 @@ import torch
 
 from regroup.core.errors import StateError
 from regroup.core.snapshot.manifest import TensorInfo
-from regroup.torch_compat import replicas
+from regroup.torch_compat import world
 
 
 def own(tensors: Iterable[torch.Tensor]) -> int | None:
     """The GPU that this rank trains on. A script need not have made it the current one."""
-    if (bound := replicas.bound_gpu()) is not None:
+    if (bound := world.bound_gpu()) is not None:
         return bound
     used = (tensor.device.index for tensor in tensors if tensor.is_cuda)
     return next(used, torch.cuda.current_device() if torch.cuda.is_initialized() else None)

@@ -19,7 +19,7 @@ from regroup.core.snapshot.manifest import (
 from regroup.core.wire.snapshots import Footprint
 from regroup.process import memory
 from regroup.state.capture import leaves, tree
-from regroup.torch_compat import replicas
+from regroup.torch_compat import dtensors
 
 Found = Sequence[tuple[torch.Tensor, tree.Path]]
 
@@ -58,7 +58,7 @@ class FrozenPiece(NamedTuple):
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    return replicas.local_of(tensor) if replicas.is_sharded(tensor) else tensor
+    return dtensors.local_of(tensor) if dtensors.is_sharded(tensor) else tensor
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -132,7 +132,7 @@ class Layout:
         own, alone, twinned, replicated = [], [], [], []
         for number, info in enumerate(_describe(found)):
             tensor = found[number][0]
-            shard = replicas.shard_of(tensor) if replicas.is_sharded(tensor) else None
+            shard = dtensors.shard_of(tensor) if dtensors.is_sharded(tensor) else None
             data = shard.local if shard else tensor
             shared = id(tensor) in candidates if shard is None else shard.offsets is not None
             # A shard keeps its place in the whole tensor, without which none can be made anew.
@@ -156,7 +156,7 @@ class Layout:
             elif unequal is None:
                 own.append(_Portion(number, data, shard.offsets or ()))
             else:
-                ranks, self._sharded = replicas.ranks_with_shard(tensor), True
+                ranks, self._sharded = dtensors.ranks_with_shard(tensor), True
                 if len(ranks) > 1:
                     self.replicas.append(Replica(number, info.key, str(ranks)))
                 rank = torch.distributed.get_rank()
@@ -236,7 +236,7 @@ def _describe(found: Found) -> Iterator[TensorInfo]:
     for key, (tensor, _), storage in zip(keys_of(found), found, storages, strict=True):
         if tensor.is_meta:
             raise StateError(f"{key} cannot be kept: it is a meta tensor, and has no values")
-        data, sharded = local(tensor), replicas.is_sharded(tensor)
+        data, sharded = local(tensor), dtensors.is_sharded(tensor)
         place = (storage, data.storage_offset(), data.shape, data.stride(), data.dtype, sharded)
         twin, other = first_of.setdefault(place if storage else id(tensor), (key, tensor))
         sharing = bool(storage) and uses[storage] > 1
@@ -255,7 +255,7 @@ def _describe(found: Found) -> Iterator[TensorInfo]:
             stride=data.stride() if strided else None,
             parameter=isinstance(tensor, torch.nn.Parameter),
             requires_grad=tensor.requires_grad and tensor.is_leaf,
-            placements=replicas.placements_of(tensor) if sharded else "",
+            placements=dtensors.placements_of(tensor) if sharded else "",
         )
 
 

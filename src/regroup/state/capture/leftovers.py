@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import torch
 
-from regroup.torch_compat import replicas
+from regroup.torch_compat import tensor_counts
 from regroup.torch_compat.notes import notes
 
 _optimizers: "weakref.WeakValueDictionary[int, torch.optim.Optimizer]" = (
@@ -37,7 +37,9 @@ def take(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
     alike, unshared = _tensors.get((shape, dtype)), object()
     while alike:
         tensor = alike.pop()
-        if sys.getrefcount(tensor) == sys.getrefcount(unshared) and replicas.owns_memory(tensor):
+        if sys.getrefcount(tensor) == sys.getrefcount(unshared) and tensor_counts.owns_memory(
+            tensor
+        ):
             return tensor
     return None
 

@@ -15,7 +15,7 @@ from regroup.state.capture.frozen import Fingerprint
 from regroup.state.capture.layout import Found, local
 from regroup.state.parts.kinds import Part
 from regroup.state.parts.modules import Module
-from regroup.torch_compat import cuda, replicas
+from regroup.torch_compat import cuda, dtensors
 
 _TENSOR = operator.itemgetter(0)
 
@@ -76,7 +76,7 @@ class Parts:
         """Whether they accumulate gradients that a snapshot would miss."""
         groups = (group for model in self._models() for group in model.sharded_groups)
         hidden = any(part.hides_gradients() for part in self.all)
-        return hidden or any(map(replicas.holds_gradients, groups))
+        return hidden or any(map(dtensors.holds_gradients, groups))
 
     def _models(self) -> list[Module]:
         return [part for part in self.all if isinstance(part, Module)]

@@ -18,7 +18,7 @@ from regroup.core.snapshot.manifest import (
 )
 from regroup.state.capture import gpus, leaves, leftovers
 from regroup.state.capture.layout import is_expanded, local, storage_of
-from regroup.torch_compat import replicas
+from regroup.torch_compat import dtensors
 
 
 class Reader(Protocol):
@@ -73,7 +73,7 @@ class Placing:
             return False
         if holder is None or (info.storage and holder.storage == info.storage):
             return True
-        if self._manifest.format > 1 or replicas.is_sharded(own):
+        if self._manifest.format > 1 or dtensors.is_sharded(own):
             return False
         # Format 1 does not say what shared memory. Parts that lie apart may, and equal values.
         start, end = _span(own)
@@ -104,7 +104,7 @@ class Placing:
     def note(self, info: TensorInfo, tensor: torch.Tensor) -> None:
         """This is where the tensor lives now."""
         self.placed[info.key] = tensor
-        if replicas.is_sharded(tensor):
+        if dtensors.is_sharded(tensor):
             self.sharded.append(tensor)
         if address := storage_of(tensor):
             data = local(tensor)
@@ -118,7 +118,7 @@ class Placing:
     def _new(self, info: TensorInfo) -> torch.Tensor:
         dtype = leaves.dtype_named(info.dtype)
         if info.placements:
-            made = replicas.new_sharded(info.shape, dtype, info.placements, self.sharded)
+            made = dtensors.new_sharded(info.shape, dtype, info.placements, self.sharded)
             if made is None or not info.shared:
                 raise StateError(f"{info.key} is a DTensor, and no part has one like it to go by")
             return made
@@ -138,13 +138,13 @@ class Placing:
 
     def _fill(self, info: TensorInfo, target: torch.Tensor) -> None:
         offsets = None
-        if replicas.is_sharded(target):
+        if dtensors.is_sharded(target):
             if not (info.shared or self._same_ranks):
                 raise StateError(
                     f"{info.key} was not sharded over the whole job, or its replicas differed, so"
                     f" it cannot be resharded; resume with {self._snapshot.world_size} ranks"
                 )
-            target, offsets = replicas.shard_of(target)
+            target, offsets = dtensors.shard_of(target)
             if offsets is None and info.shared:
                 raise StateError(f"{info.key} is sharded over only some ranks, unlike when saved")
         target, shape = target.detach(), tuple(target.shape)

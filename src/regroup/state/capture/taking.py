@@ -28,7 +28,7 @@ from regroup.state.capture.frozen_buffer import FrozenBuffer
 from regroup.state.capture.layout import Found, Layout, form_of
 from regroup.state.capture.parts import Parts, locals_of
 from regroup.state.parts.modules import Module
-from regroup.torch_compat import cuda, replicas, spoiled
+from regroup.torch_compat import cuda, ddp, spoiled, world
 from regroup.torch_compat.forms import Forms
 
 _ROOM = 1 << 16  # So that a manifest that grows a little needs no new mapping.
@@ -232,7 +232,7 @@ class Capture:
     def _lay_out(self, found: Found) -> None:
         parts, sharing = self._parts.all, self._sharing or Sharing()
         wrappers = (part.wrapper for part in parts if isinstance(part, Module) and part.wrapper)
-        parameters = {id(p) for wrapper in wrappers for p in replicas.replicated(wrapper)}
+        parameters = {id(p) for wrapper in wrappers for p in ddp.replicated(wrapper)}
         candidates = {id(tensor) for part in parts for tensor in part.candidates(parameters)}
         trained, frozen = trained_in(parts, found), frozen_in(parts, found)
         omitted = self._parts.fingerprint.omitted(frozen, found) if self._parts.fingerprint else {}
@@ -243,7 +243,7 @@ class Capture:
         together = {one.number for one in trained}
         layout = Layout(found, candidates, unequal, sharing, together, apart, omitted)
         self._trained = [one for one in trained if one.number not in layout.unchanging]
-        if replicas.place() in (None, (0, 1)):
+        if world.place() in (None, (0, 1)):
             layout.replicas = []
         # Another rank's layout may not have changed with this one, and they have to check alike.
         forms = [(one.key, one.among, layout.infos[one.number].shape) for one in layout.replicas]

@@ -13,7 +13,7 @@ from regroup.state.data.cursor import Cursor, Position, States, preserving, set_
 from regroup.state.data.workers import LoaderCopy
 from regroup.state.parts import generators
 from regroup.state.ranks import rank_and_size, say
-from regroup.torch_compat import replicas
+from regroup.torch_compat import loader_state
 from regroup.worker import identity
 
 
@@ -218,7 +218,7 @@ class ResumableLoader(Iterator[Any]):
         elif position.seeds is not None:
             self._source = samplers.seeded(loader, *position.seeds)
         if not self._copy and self._source is not loader:
-            self._source = replicas.loader_with(loader, {"batch_sampler": self._source})
+            self._source = loader_state.loader_with(loader, {"batch_sampler": self._source})
         if not self._copy and getattr(loader, "persistent_workers", False):
             _say_once("random draws in this loader's persistent workers may differ after a resume")
         self._position = position

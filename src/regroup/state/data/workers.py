@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 from regroup.state.capture import rebuild
 from regroup.state.data.cursor import Cursor, Position, States, preserving, set_states, states_of
 from regroup.state.parts import generators
-from regroup.torch_compat import replicas
+from regroup.torch_compat import loader_state
 
 
 class WorkerBatch(NamedTuple):
@@ -35,7 +35,7 @@ class LoaderCopy:
         changes: dict[str, Any] = {"batch_sampler": self.sampler, "in_order": True}
         if loader.num_workers:
             changes |= {"collate_fn": self._hooks.collate, "worker_init_fn": self._hooks.init}
-        self._loader = replicas.loader_with(loader, changes)
+        self._loader = loader_state.loader_with(loader, changes)
 
     def start_workers(self, own: Mapping[str, Any]) -> None:
         """Persistent workers that an earlier epoch had started, with the seed that they had."""

@@ -15,7 +15,7 @@ from regroup.state.parts.kinds import Absent, Buckets, Container, Extras, Part, 
 from regroup.state.parts.modules import Module
 from regroup.state.parts.optimizers import Optimizer, OtherOptimizer, Zero
 from regroup.state.parts.shards import FullyShardedModule, Shards
-from regroup.torch_compat import engines, flat_shards, replicas
+from regroup.torch_compat import ddp, engines, flat_shards, loader_state
 
 
 def parts_of(things: Mapping[str, Any]) -> list[Part]:
@@ -24,7 +24,7 @@ def parts_of(things: Mapping[str, Any]) -> list[Part]:
         if name.startswith("_") or name == "ranks":
             raise StateError(f"the name {name!r} is kept for regroup's own use; choose another")
     modules = {name: x for name, x in things.items() if isinstance(x, torch.nn.Module)}
-    bare = {name: replicas.unwrap(x)[0] for name, x in modules.items()}
+    bare = {name: ddp.unwrap(x)[0] for name, x in modules.items()}
     held = {name: engines.Engine(name, x) for name, x in bare.items() if engines.is_engine(x)}
     own: list[Part] = []
     for name, thing in modules.items():
@@ -49,7 +49,7 @@ def parts_of(things: Mapping[str, Any]) -> list[Part]:
                 f" which gradients are used; {accelerators.MEND}"
             )
     parts: list[Part] = [
-        Buckets(f"_buckets_{part.name}", replicas.GradientOrder(part.wrapper))
+        Buckets(f"_buckets_{part.name}", ddp.GradientOrder(part.wrapper))
         for part in models
         if isinstance(part, Module) and part.wrapper
     ]
@@ -88,7 +88,7 @@ def _kind_of(name: str, thing: Any, modules: Sequence[Module | Shards]) -> Part:
             f"{name} cannot be kept apart from its DeepSpeed engine; give State the engine itself"
         )
     if is_module and flat_shards.has_fsdp1(thing):
-        return FullyShardedModule(name, replicas.unwrap(thing)[0])
+        return FullyShardedModule(name, ddp.unwrap(thing)[0])
     if is_module:
         return Module(name, thing)
     if isinstance(thing, torch.optim.Optimizer):
@@ -99,7 +99,7 @@ def _kind_of(name: str, thing: Any, modules: Sequence[Module | Shards]) -> Part:
         return Optimizer(name, thing, modules)
     if accelerators.is_accelerator(thing):
         return accelerators.Accelerator(name, thing)
-    if replicas.is_stateful_loader(thing):
+    if loader_state.is_stateful_loader(thing):
         return StatefulLoader(name, thing)
     if not tree.is_config(thing) and all(
         hasattr(thing, x) for x in ("state_dict", "load_state_dict")

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from regroup.core.snapshot.manifest import TensorInfo
 from regroup.state.parts.kinds import fits
-from regroup.torch_compat import replicas
+from regroup.torch_compat import dtensors, tensor_counts
 
 Parameters = Mapping[str, torch.Tensor]
 Version = tuple[weakref.ref[torch.Tensor], list[int]] | None
@@ -102,7 +102,7 @@ def _used_groups() -> Iterator[list[dict[str, Any]]]:
     """The groups that have had no backward pass since their optimizer's step."""
     for groups, first, version in _stepped.values():
         now = None if first is None else first.grad
-        dense = now is not None and not replicas.is_sharded(now) and not now.is_sparse
+        dense = now is not None and not dtensors.is_sharded(now) and not now.is_sparse
         if first is not None and (
             now is None or _is_unchanged(now, version) or (dense and not now.any())
         ):
@@ -111,12 +111,12 @@ def _used_groups() -> Iterator[list[dict[str, Any]]]:
 
 def _version_of(gradient: torch.Tensor | None) -> Version:
     """Not by its id, which the next gradient often gets."""
-    return None if gradient is None else (weakref.ref(gradient), replicas.versions([gradient]))
+    return None if gradient is None else (weakref.ref(gradient), tensor_counts.versions([gradient]))
 
 
 def _is_unchanged(gradient: torch.Tensor, version: Version) -> bool:
     return (
         version is not None
         and version[0]() is gradient
-        and version[1] == replicas.versions([gradient])
+        and version[1] == tensor_counts.versions([gradient])
     )

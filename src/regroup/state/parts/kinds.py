@@ -10,7 +10,7 @@ from regroup.core.snapshot.manifest import TensorInfo
 from regroup.state.capture import gpus
 from regroup.state.capture.tree import Path, key_of
 from regroup.state.parts import generators
-from regroup.torch_compat import cuda, replicas
+from regroup.torch_compat import cuda, dtensors, loader_state
 
 Flags = dict[tuple[str, str], bool]  # By the way to a parameter or a layer, and its attribute.
 
@@ -77,7 +77,7 @@ class Part:
         """Make ready for that state. Returns the tensors to fill; the others are made anew."""
         if not any(info.shared or info.placements for info, _ in pairs(saved, saved)):
             return {}
-        sharded = ((i, t) for i, t in pairs(saved, self.state()) if replicas.is_sharded(t))
+        sharded = ((i, t) for i, t in pairs(saved, self.state()) if dtensors.is_sharded(t))
         return {info.key: torch.empty_like(own) for info, own in sharded if fits(info, own)}
 
     def load(self, state: Any) -> None:
@@ -151,10 +151,10 @@ class StatefulLoader(Part):
     portable = False
 
     def state(self) -> Any:
-        return replicas.stateful_loaders_state(self.thing)
+        return loader_state.stateful_loaders_state(self.thing)
 
     def load(self, state: Any) -> None:
-        replicas.load_stateful_loader(self.thing, state)
+        loader_state.load_stateful_loader(self.thing, state)
 
 
 class Generators(Part):
@@ -206,6 +206,6 @@ def pairs(saved: Any, own: Any) -> Iterator[tuple[TensorInfo, Any]]:
 def fits(info: TensorInfo, own: Any) -> bool:
     if not isinstance(own, torch.Tensor) or torch.nn.parameter.is_lazy(own):
         return False
-    whole = replicas.local_of(own) if replicas.is_sharded(own) and not info.shared else own
+    whole = dtensors.local_of(own) if dtensors.is_sharded(own) and not info.shared else own
     form = (info.shape, f"torch.{info.dtype}")
     return own.layout is torch.strided and form == (tuple(whole.shape), str(own.dtype))

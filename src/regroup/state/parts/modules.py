@@ -14,7 +14,7 @@ from regroup.state.capture.rebuild import Lazy
 from regroup.state.capture.tree import Cached, Path
 from regroup.state.parts.gradients import Gradients
 from regroup.state.parts.kinds import Flags, Part, Source, fits
-from regroup.torch_compat import replicas
+from regroup.torch_compat import ddp, dtensors, state_dicts
 from regroup.torch_compat.module_tree import ModuleTree
 
 _NO_MODULE = torch.nn.Module()
@@ -22,7 +22,7 @@ _NO_MODULE = torch.nn.Module()
 
 class Module(Part):
     def __init__(self, name: str, thing: Any) -> None:
-        inner, self.wrapper = replicas.unwrap(thing)
+        inner, self.wrapper = ddp.unwrap(thing)
         super().__init__(name, inner)
         self.saved_extras: dict[str, Any] = {}
         self._changed: list[str] = []  # Keys that a new model would have in another shape or dtype.
@@ -45,7 +45,7 @@ class Module(Part):
 
     def begin(self) -> None:
         self._first = _forms(self._scan())
-        self.sharded_groups = replicas.sharded_groups(self._modules.values())
+        self.sharded_groups = dtensors.sharded_groups(self._modules.values())
         self._gradients = Gradients(self._parameters)
         self._first_names = self._modules.keys(), self._parameters.keys()
 
@@ -125,14 +125,14 @@ class Module(Part):
             owner, name = self._owner(key)
             if tensor is getattr(owner, name, None) and not self._loads_itself(key):
                 targets[info.key] = tensor
-            elif replicas.is_sharded(tensor):
+            elif dtensors.is_sharded(tensor):
                 targets[info.key] = torch.empty_like(tensor).detach()
         return targets
 
     def load(self, state: Any) -> None:
         for key in [key for key, value in state.items() if isinstance(value, Lazy)]:
             state[key] = self.state()[key]
-        self.thing.load_state_dict(replicas.with_versions(state, self.thing))
+        self.thing.load_state_dict(state_dicts.with_versions(state, self.thing))
         self._scan()
         extras, self.saved_extras = self.saved_extras, {}
         self._restored_changed = set(extras.get("changed", ()))
@@ -148,7 +148,7 @@ class Module(Part):
                 module.training = not evaluates
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
-        if any(map(replicas.is_sharded, self._parameters.values())):
+        if any(map(dtensors.is_sharded, self._parameters.values())):
             self.state()  # FSDP2 puts its shards back for it.
         return dict(self.thing.named_parameters())
 
@@ -161,7 +161,9 @@ class Module(Part):
         state = self.state()  # First: FSDP2 puts its shards back for it.
         self._modules: dict[str, torch.nn.Module] = dict(self.thing.named_modules())
         self._parameters: dict[str, torch.nn.Parameter] = dict(self.thing.named_parameters())
-        self._customised = {n for n, m in self._modules.items() if replicas.customises_loading(m)}
+        self._customised = {
+            n for n, m in self._modules.items() if state_dicts.customises_loading(m)
+        }
         return state
 
     def _owner(self, key: str) -> tuple[Any, str]:
@@ -177,7 +179,7 @@ class Module(Part):
         """`load_state_dict` only copies, unless a module has a way of its own."""
         owner, name = self._owner(key)
         live = owner is not _NO_MODULE and getattr(owner, name, None) is tensor
-        if not live or replicas.is_sharded(tensor) or info.placements:
+        if not live or dtensors.is_sharded(tensor) or info.placements:
             return tensor
         dtype = leaves.dtype_named(info.dtype)
         if tensor is None:

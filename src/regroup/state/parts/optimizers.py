@@ -13,7 +13,7 @@ from regroup.state.parts.gradients import Gradients
 from regroup.state.parts.kinds import Part, Source, fits
 from regroup.state.parts.modules import Module
 from regroup.state.parts.shards import Shards
-from regroup.torch_compat import replicas
+from regroup.torch_compat import dtensors, state_dicts
 
 Names = list[list[str]]
 
@@ -59,7 +59,7 @@ class Optimizer(Part):
             return self.state()
         tensors = list(chain.from_iterable(map(dict.values, states.values())))
         only_tensors = all(issubclass(kind, torch.Tensor) for kind in set(map(type, tensors)))
-        if not (only_tensors and replicas.has_plain_state_dict(self.thing)):
+        if not (only_tensors and state_dicts.has_plain_state_dict(self.thing)):
             return self.state()
         self._names()
         outline = self._ids, list(map(id, states)), list(map(tuple, states.values()))
@@ -86,7 +86,7 @@ class Optimizer(Part):
             own = self._loose.get(name)
             if own is None or not isinstance(info, TensorInfo):
                 continue
-            if not fits(info, own) and not replicas.is_sharded(own):
+            if not fits(info, own) and not dtensors.is_sharded(own):
                 own.data = own.new_empty(info.shape, dtype=leaves.dtype_named(info.dtype))
             yield info.key, own
         yield from self._gradients.targets(saved["gradients"], self._with_gradients())
@@ -128,9 +128,9 @@ class Optimizer(Part):
             self._rebuild_groups(names)
         targets = {}
         for parameter, values in self._by_parameter(saved):
-            for info in values.values() if replicas.is_sharded(parameter) else ():
+            for info in values.values() if dtensors.is_sharded(parameter) else ():
                 if isinstance(info, TensorInfo) and info.shape:
-                    like = parameter if info.shared else replicas.local_of(parameter)
+                    like = parameter if info.shared else dtensors.local_of(parameter)
                     if info.shape == tuple(like.shape):
                         dtype = leaves.dtype_named(info.dtype)
                         targets[info.key] = torch.empty_like(parameter, dtype=dtype).detach()
