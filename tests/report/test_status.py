@@ -84,6 +84,16 @@ def test_a_spare_says_that_it_is_one():
         assert job_text(starting).endswith("No rank has started yet.")
 
 
+@pytest.mark.parametrize("words", [[], ["--stacks"], ["--json"]])
+def test_ranks_that_are_not_told_of_do_not_pass_for_unstarted(monkeypatch, capsys, words):
+    monkeypatch.setattr("regroup.process.jobs.every", lambda: {"address": TRAINING})
+    monkeypatch.setattr("regroup.process.jobs.ask", lambda *_: None)
+    assert main(["status", *words]) == 0
+    out, err = capsys.readouterr()
+    assert "train.py" in out and "No rank has started" not in out
+    assert "pid 42 has not said what its ranks are doing" in err
+
+
 def test_a_spare_has_no_time_of_its_own_while_the_job_runs():
     assert "This node is a spare." in job_text(replace(PLAIN, node_rank=None, spares=1, time=None))
 

@@ -8,7 +8,7 @@ import msgspec
 from regroup.cli.parser import Parser
 from regroup.core import config
 from regroup.core.spec import Refusal
-from regroup.core.status import Query
+from regroup.core.status import JobStatus, Query
 from regroup.process import jobs
 from regroup.report.status import job_text, jobs_text
 
@@ -28,16 +28,26 @@ def main(arguments: Sequence[str]) -> int:
         raise Refusal(f"no running job of yours matches {flags.job!r}; {jobs.LISTED}", 1)
     if flags.stacks and len(found) > 1:
         raise Refusal("several jobs are running; name one by its pid or run id", 1)
+    in_full = None
     if len(found) == 1:
-        [address] = found
-        found[address] = (
-            jobs.ask(address, Query(True, flags.stacks), config.ASK_JOB_S) or found[address]
-        )
-    shown = list(found.values())
+        [(address, job)] = found.items()
+        in_full = _with_ranks(address, job, flags.stacks)
+    shown = [in_full] if in_full else list(found.values())
     if flags.json:
         print(msgspec.json.format(msgspec.json.encode(shown)).decode())
+    elif in_full:
+        print(job_text(in_full))
     elif shown:
-        print(job_text(shown[0]) if len(shown) == 1 else jobs_text(shown, sys.stdout.isatty()))
+        print(jobs_text(shown, sys.stdout.isatty()))
     else:
         print("No job of yours is running on this machine.")
     return 0
+
+
+def _with_ranks(address: str, job: JobStatus, stacks: bool) -> JobStatus | None:
+    answer = jobs.ask(address, Query(ranks=True, stacks=stacks), config.ASK_JOB_S)
+    if answer is None:
+        why = "it may have just ended, or be suspended; ask again"
+        text = f"the job of pid {job.pid} has not said what its ranks are doing: {why}"
+        print(f"regroup: {text}", file=sys.stderr)
+    return answer
