@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from regroup.core import config
 from regroup.core.errors import StateError
-from regroup.core.snapshot import agreement, divergence, replication, resume, saving
+from regroup.core.snapshot import agreement, checksums, divergence, resume, saving
 from regroup.core.snapshot.coordinator import A_RANK_HAS_LEFT, left_out
 from regroup.core.snapshot.manifest import Sharing
 from regroup.core.spec import attempt_in
@@ -156,9 +156,9 @@ class Alone:
                 why = 'no checkpoint is written of that; on_nan="ignore" would allow it'
                 raise StateError(f"diverged: {what}; {why}", repeats=False)
             self._finite_step, unable = step, max(one.unable for one in votes)
-            if unable or not (keys := replication.unequal([one.checksums for one in votes])):
+            if unable or not (keys := checksums.unequal([one.checksums for one in votes])):
                 return unable
-            say(replication.differ(keys))
+            say(checksums.differ(keys))
             self._capture.keep_apart(keys)
 
     def _gather(self, own: Any, kind: Any) -> list[Any]:

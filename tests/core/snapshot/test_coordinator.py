@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from regroup.core.snapshot import coordinator as c
+from regroup.core.snapshot.checksums import name_of
 from regroup.core.snapshot.manifest import Piece, overlap, share_out
-from regroup.core.snapshot.replication import name_of
 from regroup.core.wire import peers
 from regroup.core.wire import snapshots as w
 

@@ -17,7 +17,7 @@ from regroup.core import config
 from regroup.core.actions import Say
 from regroup.core.diagnosis.incident import Divergence
 from regroup.core.events import Tick
-from regroup.core.snapshot import agreement, divergence, replicas, replication, saving
+from regroup.core.snapshot import agreement, checksums, divergence, replicas, saving
 from regroup.core.snapshot.replicas import Replicas
 from regroup.core.snapshot.saving import Disk
 from regroup.core.wire import snapshots as w
@@ -256,7 +256,7 @@ def _whole(state: Coordinator, votes: list[Vote], now: float) -> Step:
 def _void(state: Coordinator, votes: list[Vote]) -> Step | None:
     """If this snapshot cannot be whole, though a later one may."""
     grant, said = Grant(state.whole, state.filling, state.interval), list[Action]()
-    unequal = replication.unequal([vote.checksums for vote in votes])
+    unequal = checksums.unequal([vote.checksums for vote in votes])
     if reason := next((vote.unable for vote in votes if vote.unable), ""):
         grant = replace(grant, void="unable", unwritten=reason)
         if reason.startswith(w.NO_MEMORY) and votes[0].buffer >= w.PLAIN_BUFFERS:
@@ -272,7 +272,7 @@ def _void(state: Coordinator, votes: list[Vote]) -> Step | None:
         return None
     elif all(vote.thorough for vote in votes):
         grant = replace(grant, void="unequal", unequal=tuple(unequal))
-        said = [Say(replication.differ(unequal))]
+        said = [Say(checksums.differ(unequal))]
     else:
         grant = replace(grant, void="unequal")
     return replace(state, votes={}), [*said, _tell(state, state.votes, grant)]

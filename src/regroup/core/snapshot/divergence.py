@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from regroup.core.diagnosis.incident import Divergence, Incident
 from regroup.core.job.assigning import Assignments
-from regroup.core.snapshot import replication
+from regroup.core.snapshot import checksums
 from regroup.core.text import counted, name_ranks, one_line
 from regroup.core.wire.snapshots import Nonfinite, OnNan, Vote
 
@@ -59,7 +59,7 @@ def incident(
     rank, found = next(iter(alarms.items()))
     name = votes[rank].name
     # The others have not looked at all of a replicated tensor, but their checksums may be equal.
-    unseen = found.sampled and not replication.unequal([v.checksums for v in votes.values()])
+    unseen = found.sampled and not checksums.unequal([v.checksums for v in votes.values()])
     ranks = () if unseen or len(alarms) == len(votes) else tuple(alarms)
     alarmed = set(ranks)
     hosts = [node.member.host for node in nodes if not alarmed.isdisjoint(node.ranks)]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from regroup.core.snapshot.replication import name_of
+from regroup.core.snapshot.checksums import name_of
 from regroup.state.capture.layout import Replica, has_gaps_or_overlaps
 from regroup.torch_compat import tensor_counts
 
