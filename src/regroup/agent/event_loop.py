@@ -31,6 +31,7 @@ class EventLoop:
         self._clock = Clock()
         self._timers: set[Timer] = set()
         self._calls: deque[Callable[[], object]] = deque()
+        self._backlogged: set[Channel] = set()  # These are also watched for room to write.
         self._awake_since = time.monotonic()
         self._waker, woken = socket.socketpair()
         self.watch(woken, lambda: woken.recv(4096))
@@ -102,6 +103,7 @@ class EventLoop:
 
     def close(self, channel: Channel) -> None:
         self.forget(channel)
+        self._backlogged.discard(channel)
         channel.close()
 
     def wait(self, timeout_s: float) -> None:
@@ -121,5 +123,7 @@ class EventLoop:
 
     def _flush(self, channel: Channel) -> None:
         channel.flush()
-        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.backlog else 0)
-        self._selector.modify(channel, events, self._selector.get_key(channel).data)
+        if channel.backlog != (channel in self._backlogged):
+            self._backlogged ^= {channel}
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.backlog else 0)
+            self._selector.modify(channel, events, self._selector.get_key(channel).data)

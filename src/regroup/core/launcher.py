@@ -34,6 +34,7 @@ from regroup.core.report import Report
 from regroup.core.snapshot import node_snapshots
 from regroup.core.snapshot.state import Snapshots
 from regroup.core.spec import JobSpec
+from regroup.core.wire.progress import Progress
 from regroup.core.wire.protocol import AttemptOver, Cleared
 from regroup.core.wire.record import Record
 
@@ -116,6 +117,8 @@ class Launcher:
             outputs += said
         tick = isinstance(item, e.Tick)
         for_progress, for_snapshots, for_node, for_membership = _hearers(item.__class__)
+        if isinstance(item, e.FromWorker) and isinstance(item.message, Progress):
+            for_node = False  # It has no rule for these, which are nearly all of a healthy job's.
         if for_progress and (not tick or now >= self._progress_at):
             before = self.progress
             self.progress, more = node_progress.decide(before, item, self.membership.report, now)

@@ -2,11 +2,10 @@
 
 import contextlib
 import itertools
-import json
 import re
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -58,6 +57,19 @@ class _Dump(msgspec.Struct):
     entries: list[_Entry] = []
 
 
+class _Status(msgspec.Struct):
+    last_enqueued_collective: int
+    last_started_collective: int
+    last_completed_collective: int
+
+
+class _Statuses(msgspec.Struct):
+    pg_status: dict[int, _Status]
+
+
+_STATUSES = msgspec.json.Decoder(_Statuses, strict=False)  # torch writes the numbers as strings.
+
+
 class Entry(NamedTuple):
     group: str
     backend: str
@@ -82,7 +94,7 @@ class Counters(NamedTuple):
 
 def _dumps(with_entries: bool) -> Iterator[tuple[str, bytes]]:
     for name in _DUMPS:
-        if dump := getattr(torch._C._distributed_c10d, name, None):
+        if dump := vars(torch._C._distributed_c10d).get(name):
             with contextlib.suppress(RuntimeError, TypeError):
                 yield name, dump(with_entries)
 
@@ -91,12 +103,10 @@ def counters() -> dict[tuple[str, int], Counters]:
     """By dump and the group's id in it. Takes some 20 µs."""
     found = {}
     for name, raw in _dumps(with_entries=False):
-        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-            statuses: Any = json.loads(raw)["pg_status"]
-            for key, status in statuses.items():
-                if int(key) > _last_old[name]:
-                    numbers = (int(status[f"last_{x}_collective"]) for x in Counters._fields)
-                    found[name, int(key)] = Counters(*numbers)
+        with contextlib.suppress(msgspec.DecodeError, TypeError):
+            for group, status in _STATUSES.decode(raw).pg_status.items():
+                if group > _last_old[name]:
+                    found[name, group] = Counters(*msgspec.structs.astuple(status))
     return found
 
 

@@ -201,7 +201,7 @@ def _hear(
         gap = idleness.Gap(now - attempt.moved_at, now)
         pauses, gap = idleness.learn(progress.pauses, attempt.gap, gap, trains)
         progress, attempt = replace(progress, pauses=pauses), replace(attempt, gap=gap)
-    news = _named(attempt, rank, news)
+    news = _named(attempt, rank, news) if news.stretches else news
     if attempt.ended:  # Collectives end by the abort.
         news = replace(news, collective_at=None)
     usual_s, suspended = idleness.usual_s(progress.pauses), _was_suspended(progress, rank, now)

@@ -4,7 +4,7 @@ Samples are held until the rank next communicates. If that took long, and nothin
 again and again of late, it was a pause, such as a checkpoint or a validation, and they are dropped.
 """
 
-from collections import Counter, deque
+from collections import deque
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -33,7 +33,7 @@ class Pacer:
         self._samples = self._moves = 0
         self._waited_s = 0.0
         self._pace, self._held = Pace(), Pace()
-        self._held_places = Counter[Place]()
+        self._held_places: dict[Place, int] = {}
         self._places: dict[Place, float] = {}
         self._weight = 0.0  # Of all samples, faded as the places are.
         self._long = deque[_Stillness](maxlen=_RECENT_MOVES)
@@ -48,14 +48,14 @@ class Pacer:
         if place is None:
             self._waited_s += passed_s
         elif place in self._held_places or len(self._held_places) < _MAX_SPOTS:
-            self._held_places[place] += 1
+            self._held_places[place] = self._held_places.get(place, 0) + 1
         self._samples += 1
         return None if self._samples % SAMPLES_PER_PACE else self._report()
 
     def _settle(self, step: int) -> None:
         self._moves += 1
         held, places = self._held, self._held_places
-        self._held, self._held_places = Pace(), Counter()
+        self._held, self._held_places = Pace(), {}
         if held.seconds > config.SHORTEST_PAUSE_S:
             alike = [one for one in self._long if one.seconds >= held.seconds / 2]
             self._long.append(_Stillness(held.seconds, self._moves, step))

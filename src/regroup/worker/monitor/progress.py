@@ -9,10 +9,13 @@ import time
 import zlib
 from collections import Counter
 
+from regroup.core import config
 from regroup.core.wire import messages as m
 from regroup.core.wire.progress import Phase, Progress, Stretch
 from regroup.torch_compat import flag
 from regroup.torch_compat.notes import notes
+
+STEADY_SAMPLES = 8  # By then the launcher has found where training began.
 
 
 class _Rank:
@@ -31,6 +34,8 @@ class _Rank:
         self.groups = 0
         self.ended = self.blind = False
         self.told: tuple[Phase, float, float | None, bool] = ("outside", 0.0, None, False)
+        self.sampled_at = 0.0
+        self.moving = 0  # The samples in a row that have found a new step or collective.
 
 
 _rank = _Rank()
@@ -147,7 +152,17 @@ def begin_attempt() -> None:
 
 def news() -> list[m.FromProbe]:
     """With each of the probe's samples. After an abort it could pass for the next attempt's."""
-    return [] if flag.attempt_ended() else last_news()
+    return [] if _can_wait(_rank, time.monotonic()) or flag.attempt_ended() else last_news()
+
+
+def _can_wait(rank: _Rank, now: float) -> bool:
+    """Telling the agent costs more than a sample does. So a rank that moves steadily tells with
+    every second one, unless they are far apart. No news waits for longer than the next.
+    """
+    moved = max(rank.collective_at or 0.0, rank.counted_to) > rank.sampled_at
+    steady = moved and now < rank.sampled_at + 2 * config.SAMPLE_S
+    rank.sampled_at, rank.moving = now, rank.moving + 1 if steady else 0
+    return rank.moving > STEADY_SAMPLES and rank.moving % 2 == 1
 
 
 def last_news() -> list[m.FromProbe]:
