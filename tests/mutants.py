@@ -145,8 +145,21 @@ MUTANTS = [
     (
         "a launcher that wakes starts ranks at once",
         "member/leases.py",
-        "replace(membership.lease, woke_at=now)",
-        "membership.lease",
+        "s.await_renewal(membership.riding(suspended_at=now), now)",
+        "s.renew_now(membership.riding(suspended_at=now), now)",
+    ),
+    ("ranks start on an old renewal", "config.py", "FRESH = 0.3", "FRESH = 0.9"),
+    (
+        "ranks wait for ever for a quick renewal",
+        "member/leases.py",
+        "max(event.at + config.FRESH * timeout_s, now)",
+        "event.at + config.FRESH * timeout_s",
+    ),
+    (
+        "a new client waits before it renews",
+        "member/membership.py",
+        "Online(due_at, due_at)",
+        "Online(due_at + 0.1, due_at)",
     ),
     (
         "a renewal that is read late extends the fence",

@@ -87,6 +87,10 @@ class Invariants(SnapshotInvariants):
     def starting(self, machine, worker, place, action):
         others = [w for w in machine.workers.values() if w.running and not w.parked]
         assert all(w.place is place for w in others), "two attempts overlap on a node"
+        if "launcher" not in machine.were_frozen and not machine.pauses:
+            left_s = worker.fence_at - self.cluster.clock.now
+            enough_s = self.cluster.spec.cluster.node_timeout_s / 2
+            assert left_s >= enough_s, "a rank starts with little of its node's lease left"
         if action.in_place:
             was, now = worker.place, place
             assert worker.parked, "a rank is resumed that has not parked"

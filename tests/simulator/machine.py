@@ -117,6 +117,7 @@ class Machine(Process):
             case a.TellKeeper(message=order) if worker:
                 if isinstance(order, m.Fence):
                     order = m.Fence(order.until + self.behind_s)
+                    worker.fence_at = order.until
                 worker.doomed |= isinstance(order, m.Kill)
                 worker.keeper.send(self, worker.to_keeper, order)
             case a.TellProbes() if worker and worker.script:

@@ -17,6 +17,7 @@ class Worker:
         self.keeper.freeze()  # Until it is forked.
         self.script = self.place = self.said = None
         self.countdown = Countdown()
+        self.fence_at = math.inf  # The last that the launcher has sent its keeper.
         self.parked = self.doomed = self.told_death = self.forked = False
 
     @property

@@ -7,6 +7,7 @@ What users can set has its default in `spec`.
 RENEW_EVERY = 0.2  # Three renewals can fail before the fence.
 FENCE = 0.9  # Ranks are killed before their node's lease has run out.
 FENCE_SLACK = 0.05  # For a keeper to answer then, before the launcher does it in its place.
+FRESH = 0.3  # Ranks start on no older renewal: two more can fail before their fence.
 BLIND = 0.5  # A node that could not look for so long may have been cut off along with the others.
 RIVAL = 1.5  # A launcher with a taken --node-rank waits for its predecessor's lease to run out.
 ETCD_CALL = 0.2  # Then another member is asked. No less than a second.

@@ -220,6 +220,63 @@ def test_a_launcher_that_wakes_starts_no_rank_until_its_lease_is_renewed():
     assert hosts(cluster) == [0, 1]
 
 
+def renewals_take(machine, seconds):
+    """Its log still comes at once, as just after a link is mended."""
+    client, take = machine.client, machine.client.take
+
+    def slowly(order):
+        if isinstance(order, r.Renew):
+            client.send("leases", client.obey, order, delay=seconds)
+        else:
+            take(order)
+
+    client.take = slowly
+
+
+@pytest.mark.parametrize("slow", [0, 1], ids=["leader", "member"])
+@pytest.mark.parametrize("raises_at", [4.0, 8.5, None], ids=["early", "late", "fenced"])
+def test_ranks_do_not_start_on_an_old_renewal(slow, raises_at):
+    """The next comes after the fence, and before the lease has run out."""
+    cluster = training(2, 2, 2)
+    machine, other = cluster.machines[slow], cluster.machines[1 - slow]
+    cluster.wait_for(lambda: machine.renewed_at == cluster.clock.now)
+    renewals_take(machine, 7.5)
+    if raises_at:
+        cluster.wait(raises_at), cluster.raise_in_rank(other)
+    cluster.wait_for(lambda: len(cluster.runs) == 2)
+    del machine.client.take
+    cluster.wait(30)
+    assert len(cluster.runs) == 2 and not cluster.backend.decisions(p.Dropped)
+    assert any(worker.running for worker in machine.workers.values())
+
+
+def test_ranks_start_though_every_renewal_is_answered_late():
+    cluster = training(2, 2, 2)
+    first, slow = cluster.machines
+    tell = slow.client.tell
+
+    def late(thread, message):
+        delay_s = 3.1 * isinstance(message, r.Renewed)
+        slow.client.after(delay_s, tell, thread, message)
+
+    slow.client.tell = late
+    cluster.wait(10), cluster.raise_in_rank(first), cluster.wait(10)
+    assert [one.place.attempt for one in slow.workers.values() if one.running] == [1]
+
+
+@pytest.mark.parametrize("killed", [0, 1], ids=["leader", "member"])
+def test_a_new_client_renews_at_once(killed):
+    cluster = training(2, 2, 2, timeout_s=3.0)
+    machine = cluster.machines[killed]
+    cluster.wait_for(lambda: r.Renew(machine.name) in cluster.history[-1][3])
+    cluster.kill_client(machine)
+    cluster.wait_for(lambda: isinstance(cluster.history[-1][2], r.Connected))
+    asked = [one for one in cluster.history[-1][3] if isinstance(one, r.Renew | r.Check)]
+    assert asked[0] == r.Renew(machine.name)
+    cluster.wait(10)
+    assert len(cluster.runs) == 1
+
+
 @pytest.mark.parametrize(
     ("imported_at", "ends_at", "words"),
     [(50, 60, "check the endpoint"), (None, config.IMPORT_S, "torch is still not imported")],

@@ -9,6 +9,9 @@ While both are stuck, nothing ends the rank. `outage` has what can stand in for 
 A node can also be dropped while its lease runs (`watching`). It hears of a renewal only after the
 entries that the log had when it asked, so no renewal after the drop moves its ranks' fence.
 
+Ranks that start just before their fence would be killed for nothing. So a node whose last renewal
+is old, as when its link has just been mended, renews before it reads of an attempt (`following`).
+
 Time for which the machine or the job is suspended does not count, or Ctrl-Z would end every job.
 A launcher that wakes starts no rank until it has renewed its lease. Ranks that wake on a node that
 has been dropped run until it has read that, and no later attempt resumes from their memory.

@@ -24,9 +24,18 @@ def begin(membership: Membership, summary: r.Summary, now: float) -> Membership:
 
 
 def read(membership: Membership, entry: r.Entry, now: float) -> Step:
-    if membership.lease.woke_at is not None:  # Ranks would start under a fence that is too late.
-        log = replace(membership.log, unread=(*membership.log.unread, entry))
-        return replace(membership, log=log), []
+    """It waits for a renewal after a suspension, or if it would start ranks on an old one."""
+    if membership.lease.stale_at is None:
+        after, outputs = _read(membership, entry, now)
+        starts = any(isinstance(one, e.Assigned) and one.place for one in outputs)
+        if not starts or membership.cluster.alone or now <= membership.lease.fresh_until:
+            return after, outputs
+        membership = s.await_renewal(membership, now)
+    log = replace(membership.log, unread=(*membership.log.unread, entry))
+    return replace(membership, log=log), []
+
+
+def _read(membership: Membership, entry: r.Entry, now: float) -> Step:
     log = replace(membership.log, read=entry.number + 1, read_at=now, date=entry.date)
     membership, outputs = replace(membership, log=log), list[Output]()
     before = membership.job

@@ -30,19 +30,20 @@ def renew(membership: Membership, now: float) -> Step:
 def suspended(membership: Membership, now: float) -> Membership:
     if membership.cluster.alone:
         return membership
-    membership = membership.riding(suspended_at=now)
-    return s.renew_now(replace(membership, lease=replace(membership.lease, woke_at=now)), now)
+    return s.await_renewal(membership.riding(suspended_at=now), now)
 
 
 def renewed(membership: Membership, event: r.Renewed, now: float) -> Step:
-    lease, log = membership.lease, membership.log
-    if event.node != membership.name or (lease.woke_at is not None and event.at < lease.woke_at):
+    lease, log, timeout_s = membership.lease, membership.log, membership.cluster.node_timeout_s
+    if event.node != membership.name or (lease.stale_at is not None and event.at < lease.stale_at):
         return replace(membership, client=replace(membership.client, renew_at=now)), []
     membership, said = outage.renewed(membership, now)
-    renew_at = now + config.RENEW_EVERY * membership.cluster.node_timeout_s
+    renew_at = now + config.RENEW_EVERY * timeout_s
+    # What has waited for this one waits no more, or a slow back end would let no rank start.
+    fresh_until = max(event.at + config.FRESH * timeout_s, now)
     membership = replace(
         membership,
-        lease=replace(lease, held=True, renewed_at=now, woke_at=None),
+        lease=replace(lease, held=True, renewed_at=now, fresh_until=fresh_until, stale_at=None),
         log=replace(log, unread=()),
         client=replace(membership.client, renew_at=renew_at),
         complaint="",

@@ -73,7 +73,8 @@ class Log(Record, frozen=True):
 class Lease(Record, frozen=True):
     held: bool = False  # Under the member's present name.
     renewed_at: float = 0.0
-    woke_at: float | None = None  # From a suspension, in which the lease may have run out.
+    fresh_until: float = -math.inf  # Later, no rank starts on that renewal.
+    stale_at: float | None = None  # The log waits for a renewal that is asked for after this.
     checked_at: float | None = None  # When it last looked at others' leases.
     trust_at: float = -math.inf  # From when a lease that has run out means a lost node.
     leaderless: bool = False  # The leader's had, at the last look.
@@ -252,6 +253,10 @@ def renew_now(membership: Membership, now: float) -> Membership:
     if isinstance(client, Offline) or client.renew_at == math.inf:
         return membership
     return replace(membership, client=replace(client, renew_at=now))
+
+
+def await_renewal(membership: Membership, now: float) -> Membership:
+    return renew_now(replace(membership, lease=replace(membership.lease, stale_at=now)), now)
 
 
 def check_now(membership: Membership, now: float) -> Membership:
