@@ -17,7 +17,7 @@ from regroup.core.snapshot.trainers import Claim, Site
 from regroup.core.spec import AUTO_RESUME_VARIABLE
 from regroup.core.text import error_line
 from regroup.integrations import call_site
-from regroup.integrations.callback import BaseCallback
+from regroup.integrations.callback import BaseCallback, say_unsupported
 from regroup.state import callers
 from regroup.state.ranks import say
 from regroup.torch_compat import world
@@ -28,10 +28,9 @@ CLAIMS = ".trainers.json"
 _taken: list[tuple[int, int, str]] = []  # The restartable call, the attempt and the folder.
 _running: "weakref.WeakKeyDictionary[BaseCallback, tuple[Path, Claim]]"
 _running = weakref.WeakKeyDictionary()
-_said: set[str] = set()
 
 
-def attach(callbacks: list[Any], module: str, output: str, gpu: int | None) -> None:
+def attach(callbacks: list[Any], module: str, output: str, device: Any) -> None:
     """Every rank calls this as training begins. `module` has the library's RegroupCallback."""
     callbacks[:] = [each for each in callbacks if not _is_ours(each) or not each.is_automatic]
     if any(map(_is_ours, callbacks)):
@@ -45,7 +44,7 @@ def attach(callbacks: list[Any], module: str, output: str, gpu: int | None) -> N
     claim = None
     if "directory" in options:
         directory = Path(options["directory"])
-        if not (claim := _agree(directory, site, gpu)):
+        if not (claim := _agree(directory, site, world.gpu_of(device))):
             return
         options["directory"] = directory / claim.folder
     callback = kind.automatic(**options)
@@ -65,12 +64,7 @@ def note_end(callbacks: list[Any]) -> None:
 
 
 def give_way(what: str, mend: str = "") -> None:
-    if what not in _said and (mend or identity.attempt() == 0):
-        _said.add(what)
-        say(
-            f"--auto-resume cannot resume a run with {what}. Training goes on without it, so a"
-            f" restart goes back to the script's own checkpoints{mend}"
-        )
+    say_unsupported("--auto-resume", what, bool(mend), mend)
 
 
 def _is_ours(callback: object) -> bool:

@@ -24,7 +24,7 @@ _LONGEST = 40  # Of a value, before a digest takes its place.
 
 
 def site_of(output: str) -> Site:
-    every = list(_frames())
+    every = list(callers.stack())
     own = [frame for frame in every if not is_installed(frame.f_code.co_filename)]
     loops = [loop for frame in reversed(own) for loop in _loops(frame)]
     place = callers.place()
@@ -38,13 +38,6 @@ def site_of(output: str) -> Site:
         is_vague=not all(loops),
         calls=replace(place.calls, stack=stack),
     )
-
-
-def _frames() -> Iterator[FrameType]:
-    for frame in callers._frames():
-        yield frame
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
-            return
 
 
 def _line(frame: FrameType) -> tuple[str, str, int]:

@@ -25,7 +25,7 @@ class Unsupported(StateError):
     """A set-up that cannot be kept. It is found before a restore has changed anything."""
 
     def __init__(
-        self, words: str, what: str = "", fatal: bool = True, always_said: bool = False
+        self, words: str, what: str, fatal: bool = True, always_said: bool = False
     ) -> None:
         super().__init__(words)
         self.what, self.fatal = what, fatal
@@ -43,6 +43,16 @@ def refuse(what: str) -> NoReturn:
 def refuse_version(what: str) -> NoReturn:
     """The script is not at fault, and so runs on."""
     raise Unsupported(what, what, fatal=False)
+
+
+def say_unsupported(who: str, what: str, always: bool, mend: str = "") -> None:
+    """Once a process, and unless `always` only in the first attempt."""
+    if what not in _said and (always or identity.attempt() == 0):
+        _said.add(what)
+        say(
+            f"{who} cannot resume a run with {what}. Training goes on without it, so a restart goes"
+            f" back to the script's own checkpoints{mend}"
+        )
 
 
 class BaseCallback:
@@ -91,13 +101,8 @@ class BaseCallback:
             self._close()
             if refusal.fatal and not self.is_automatic:
                 raise
-            if refusal.what not in _said and (refusal.always_said or identity.attempt() == 0):
-                _said.add(refusal.what)
-                who = "--auto-resume" if self.is_automatic else "RegroupCallback"
-                say(
-                    f"{who} cannot resume a run with {refusal.what}. Training goes on without it,"
-                    " so a restart goes back to the script's own checkpoints"
-                )
+            who = "--auto-resume" if self.is_automatic else "RegroupCallback"
+            say_unsupported(who, refusal.what, refusal.always_said)
         except BaseException:
             self._close()
             raise

@@ -88,10 +88,6 @@ def _is_on() -> bool:
     return bool(os.environ.get(AUTO_RESUME_VARIABLE))
 
 
-def _gpu(device: Any) -> int | None:
-    return device.index if device.type == "cuda" else None
-
-
 def _on_train_begin(original: Any, handler: Any, *args: Any, **kwargs: Any) -> Any:
     """Every subclass comes by here, whatever it overrides, and with all of its callbacks."""
     global _trained
@@ -101,8 +97,8 @@ def _on_train_begin(original: Any, handler: Any, *args: Any, **kwargs: Any) -> A
     if _is_on():
         auto_resume = _ours("auto_resume")
         if trainer:
-            output, gpu = str(trainer.args.output_dir), _gpu(trainer.args.device)
-            auto_resume.attach(handler.callbacks, "regroup.integrations.transformers", output, gpu)
+            module, output = "regroup.integrations.transformers", str(trainer.args.output_dir)
+            auto_resume.attach(handler.callbacks, module, output, trainer.args.device)
         else:
             auto_resume.give_way("a loop other than transformers.Trainer's")
     if not (trainer and any(hasattr(each, "is_automatic") for each in handler.callbacks)):
@@ -137,9 +133,9 @@ def _setup(ours: str, original: Any, trainer: Any) -> Any:
     global _trained
     if _is_on() and trainer.state.fn == "fit":
         _trained = True
-        output, gpu = str(trainer.default_root_dir), _gpu(trainer.strategy.root_device)
+        output, device = str(trainer.default_root_dir), trainer.strategy.root_device
         output, callbacks = "" if output == os.getcwd() else output, list(trainer.callbacks)
-        _ours("auto_resume").attach(callbacks, f"regroup.integrations.{ours}", output, gpu)
+        _ours("auto_resume").attach(callbacks, f"regroup.integrations.{ours}", output, device)
         trainer.callbacks = trainer._callback_connector._reorder_callbacks(callbacks)
     return original(trainer)
 

@@ -135,8 +135,7 @@ def _settle(args: Any, wish: Any) -> Any:
 
 def _gathering(device: Any) -> Gather:
     def gather(own: Any, kind: Any) -> list[Any]:
-        gpu = device.index if device.type == "cuda" else None
-        every = world.gather_bytes(msgspec.msgpack.encode(own), gpu)
+        every = world.gather_bytes(msgspec.msgpack.encode(own), world.gpu_of(device))
         return [msgspec.msgpack.decode(each, type=kind) for each in every]
 
     return gather

@@ -87,7 +87,7 @@ class Run(abc.ABC):
             self.saved = None
         self._generators = GENERATORS.state() if self.saved else None
 
-    def step_begins(self, batch: int, wanted: bool = False) -> None:
+    def step_begins(self, batch: int, wanted: bool) -> None:
         """With `wanted`, a snapshot is taken even if none is due."""
         self.sampler.move_to(batch)
         if self._in_step:
@@ -110,7 +110,7 @@ class Run(abc.ABC):
                 self._loop.step_done(last=True)
         elif self.saved:
             with self._open_loop:
-                self._loop.is_over("step", self._loop.step, None)
+                self._loop.end_without_steps("step", self._loop.step, None)
 
     def close(self) -> None:
         self._undo.close()

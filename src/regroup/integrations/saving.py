@@ -82,7 +82,7 @@ def _finish(args: Any, folder: Path) -> None:
     """The Trainer's save begins with a collective too, so every rank is in it."""
     folders.note_done(folder, args.process_index, args.world_size)
     if args.world_size > 1 and world.can_gather():
-        world.gather_bytes(b"saved", args.device.index if args.device.type == "cuda" else None)
+        world.gather_bytes(b"saved", world.gpu_of(args.device))
     if args.should_save:
         folders.unmark(folder)
 

@@ -119,7 +119,7 @@ class State:
         with loop.open(settings):
             loop.begin()
             if loop.step >= stop:
-                loop.is_over("step", loop.step, stop)
+                loop.end_without_steps("step", loop.step, stop)
             while loop.step < stop:
                 loop.begin_step()
                 yield loop.step
@@ -130,7 +130,7 @@ class State:
         with loop.open(settings):
             loop.begin_epochs(restored)
             if loop.epochs.epoch >= stop:
-                loop.is_over("epoch", loop.epochs.epoch, stop)
+                loop.end_without_steps("epoch", loop.epochs.epoch, stop)
             try:
                 while loop.epochs.epoch < stop:
                     loop.epochs.begin_epoch(loop.parts)

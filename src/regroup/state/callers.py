@@ -6,7 +6,6 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
@@ -15,9 +14,8 @@ from regroup.core.wire.calls import Calls
 from regroup.core.wire.snapshots import Identity, Repeated
 from regroup.state import bytecode
 from regroup.torch_compat.notes import notes
+from regroup.worker.warm.imports import OURS, is_installed
 
-_PACKAGE = f"{Path(__file__).parents[1]}/"
-_LIBRARIES = ("/site-packages/", "/dist-packages/")
 _RESTARTABLE = "regroup.worker.restart"
 _PLUMBING = ("runpy", "contextlib")
 
@@ -37,21 +35,19 @@ def place() -> Place:
     lines, own, repeats = list[str](), list[str](), set[Repeated]()
     frames: list[tuple[FrameType, bool]] = []
     rerun = True  # A restart in place runs only what is inside the restartable function again.
-    for frame in _frames(ours=True):
+    for frame in stack(ours=True):
         file = frame.f_code.co_filename
-        if file.startswith(_PACKAGE):
+        if file.startswith(OURS):
             rerun &= not (notes.outlived and frame.f_globals["__name__"] == _RESTARTABLE)
             continue
         lines.append(f"{os.path.basename(file)}:{frame.f_lineno}")
-        is_own = not any(library in file for library in _LIBRARIES)
+        is_own = not is_installed(file)
         frames.append((frame, is_own))
         if is_own:
             own.append(lines[-1])
             repeats.add(_repeated(frame) if rerun else "never")
         elif own and rerun:  # A library calls the script's function, perhaps once for each trial.
             repeats.add("maybe")
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
-            break  # What has started the script differs between a warm and a cold worker.
     calls = bytecode.calls_of(frames[::-1])
     digest = hashlib.sha256(ascii(calls.stack).encode()).hexdigest()[:16]
     repeated: Repeated = "for" if "for" in repeats else "never" if repeats == {"never"} else "maybe"
@@ -63,7 +59,7 @@ def is_breaking() -> bool:
 
     Python does not tell a generator. But those two drop it by an instruction that cannot raise.
     """
-    for frame in _frames():
+    for frame in stack():
         if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # Such as a progress bar's.
             return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
     return False
@@ -80,10 +76,14 @@ def _repeated(frame: FrameType) -> Repeated:
     return repeated
 
 
-def _frames(ours: bool = False) -> Iterator[FrameType]:
+def stack(ours: bool = False) -> Iterator[FrameType]:
+    """From the innermost frame to the script's. With `ours`, regroup's own are among them."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        wanted = ours or not frame.f_code.co_filename.startswith(_PACKAGE)
-        if wanted and frame.f_globals.get("__name__") not in _PLUMBING:
+        module = frame.f_globals.get("__name__")
+        wanted = ours or not frame.f_code.co_filename.startswith(OURS)
+        if wanted and module not in _PLUMBING:
             yield frame
+        if wanted and module == "__main__" and frame.f_code.co_name == "<module>":
+            return  # What has started the script differs between a warm and a cold worker.
         frame = frame.f_back

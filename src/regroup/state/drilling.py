@@ -41,11 +41,11 @@ _TIMINGS = ("_runtime", "_per_second", "_preparation_time")  # In the logs of tr
 class Drill:
     """One State's, for one attempt.
 
-    `name` is the same for that State on every rank and in every attempt. By default it is the
+    `name` is the same for that State on every rank and in every attempt. With None it is the
     count of those before it in this attempt.
     """
 
-    def __init__(self, parts: Sequence[Part], name: str | None = None) -> None:
+    def __init__(self, parts: Sequence[Part], name: str | None) -> None:
         attempt, folder = identity.attempt(), os.environ.get(trail.FOLDER_VARIABLE)
         self._parts = parts
         self._name = name or str(next(_numbers(attempt)))

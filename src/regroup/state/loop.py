@@ -173,7 +173,7 @@ class Loop:
         if self._skipping:
             self._skipping.at(self.step)
 
-    def is_over(self, unit: str, at: int, stop: int | None) -> None:
+    def end_without_steps(self, unit: str, at: int, stop: int | None) -> None:
         """In place of the steps of a loop that has none to do."""
         if self._renamed and not self._resumed and at:
             raise StateError(
@@ -218,7 +218,7 @@ class Loop:
             may_snapshot &= last or not self._skipping.is_under_way
         if earlier := self._sink.divergence:
             wanted = wanted or divergence.wants_snapshot(earlier, self.step)
-        if not last and self.parts.hide_gradients():
+        if not last and self.parts.hides_gradients():
             self._owed |= wanted or self._sink.is_due(self.step)
         elif may_snapshot:
             wanted, self._owed = wanted or self._owed, False
@@ -270,7 +270,7 @@ class Loop:
             self._steps.step_done(self.step)
         self._source = None
         skipping = self._skipping is not None and self._skipping.is_under_way
-        self._owed = not last and (skipping or self.parts.hide_gradients())
+        self._owed = not last and (skipping or self.parts.hides_gradients())
         if not self._owed:
             self._offer(last, wanted=True)
 

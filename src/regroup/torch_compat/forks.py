@@ -7,8 +7,8 @@ import torch
 from regroup.torch_compat import private
 
 
-def cuda_is_spoilt() -> bool:
-    """In a forked child: whether the parent had touched CUDA."""
+def parent_used_cuda() -> bool:
+    """In a forked child, which then cannot use it."""
     return not private.lacks("forks") and bool(torch.cuda._is_in_bad_fork())
 
 

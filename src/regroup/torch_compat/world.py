@@ -15,7 +15,11 @@ def place() -> tuple[int, int] | None:
 def bound_gpu() -> int | None:
     """The `device_id` of the default group."""
     bound = getattr(dist.group.WORLD, "bound_device_id", None) if dist.is_initialized() else None
-    return int(bound.index) if bound and bound.type == "cuda" else None
+    return gpu_of(bound) if bound else None
+
+
+def gpu_of(device: torch.device) -> int | None:
+    return device.index if device.type == "cuda" else None
 
 
 def default_store() -> Any:

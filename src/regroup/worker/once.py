@@ -54,11 +54,8 @@ def by_name(function: Callable[[], Any], name: str) -> Any:
 
 def by_function(function: Callable[[], Any], attempt: int, caller: types.FrameType) -> Any:
     code, values = captured.of(function)
-    known, place, own = (
-        _made.setdefault(code, []),
-        _place_of(caller),
-        captured.identity_of(function),
-    )
+    known = _made.setdefault(code, [])
+    place, own = _place_of(caller), captured.identity_of(function)
     contents = _contents(values)
     made = next((each for each in known if each.function == own), None)
     made = made or next((each for each in known if _match(each.contents, contents)), None)

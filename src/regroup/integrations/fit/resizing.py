@@ -20,9 +20,8 @@ class Resizing:
         loader = self._trainer.fit_loop._combined_loader.flattened[0]
         options = getattr(self._trainer.strategy, "distributed_sampler_kwargs", None) or {}
         return {
-            "replicas": options.get(
-                "num_replicas", 1
-            ),  # Fewer than the ranks, if tensors are split.
+            # Fewer than the ranks, if tensors are split.
+            "replicas": options.get("num_replicas", 1),
             "accumulation": self._trainer.accumulate_grad_batches,
             "per_step": self._per_step,
             "batch_size": loader.batch_size,

@@ -15,6 +15,7 @@ from regroup.core.errors import StateError
 from regroup.core.snapshot import accumulation
 from regroup.integrations.transformers.dispatching import is_dispatcher
 from regroup.integrations.transformers.frames import Variables
+from regroup.state.data.samplers import length_of
 from regroup.state.ranks import say
 
 
@@ -29,13 +30,6 @@ def sizes_of(loop: Variables, loader: Any) -> dict[str, Any]:
         "examples": loop.get("num_examples") if length_of(loader) else None,
         "steps_in_epoch": loop["num_update_steps_per_epoch"],
     }
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
 
 
 def fit(

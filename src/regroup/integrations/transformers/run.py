@@ -14,6 +14,7 @@ from regroup.integrations.run import Run
 from regroup.integrations.transformers import callbacks, dispatching, frames, resizing, trackers
 from regroup.integrations.transformers.subclass import Subclass
 from regroup.integrations.transformers.unkept import Unkept
+from regroup.state.data.samplers import length_of
 from regroup.state.ranks import say
 from regroup.worker import identity
 
@@ -292,7 +293,7 @@ class TrainerRun(Run):
             ended = getattr(self._loader, "end_of_dataloader", False)
             if control.should_training_stop and state.global_step == self._begun_at:
                 self._fetched, ended = self._batch, False  # It was stopped inside an accumulation.
-            length = resizing.length_of(self._loader)
+            length = length_of(self._loader)
             whole = self._fetched % self._trainer.args.gradient_accumulation_steps == 0
             inside = whole and (not ended if length is None else self._fetched < length)
             self._epoch += not inside

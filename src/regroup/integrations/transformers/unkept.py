@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from regroup.integrations.checksum import checksum_of
+from regroup.state.capture.layout import local
 
 _FEW = 8  # Of a container's items, or a module's parameters.
 _SAMPLES = 64  # Of a tensor's elements.
@@ -54,7 +55,7 @@ def few_parameters(module: torch.nn.Module, model: torch.nn.Module) -> list[torc
 
 def checksum_of_some(tensors: Iterable[Any]) -> str:
     """Of some of each one's elements."""
-    local = (getattr(each, "_local_tensor", each).data for each in tensors)
-    dense = (each for each in local if type(each) is torch.Tensor and each.layout is torch.strided)
+    own = (local(each).data for each in tensors)
+    dense = (each for each in own if type(each) is torch.Tensor and each.layout is torch.strided)
     flat = (each.flatten() for each in dense if not (each.is_meta or each.is_quantized))
     return checksum_of([each[:: len(each) // _SAMPLES + 1] for each in flat])

@@ -42,13 +42,13 @@ class Check:
         self.while_copying = frozenset(
             self._kept_as[one.number] for one in on_cpu if baseline.of(one) is Grade.FINITE
         )
-        replicas = [one for one in layout.replicas if one.number in self.while_copying]
+        replicated = [one for one in layout.replicated if one.number in self.while_copying]
         sizes: Counter[str] = Counter()
-        for replica in replicas:
-            sizes[replica.among] += tensors[replica.number].nbytes
-        self._sampled = {one.number for one in replicas if sizes[one.among] > ALWAYS_ALL}
+        for one in replicated:
+            sizes[one.among] += tensors[one.number].nbytes
+        self._sampled = {one.number for one in replicated if sizes[one.among] > ALWAYS_ALL}
         copied = {at for at, rows in layout.sources if rows is None}
-        self._elsewhere = {one.number for one in replicas} - copied
+        self._elsewhere = {one.number for one in replicated} - copied
         self._addresses: object = None
         self._views: dict[torch.dtype, list[memoryview]] = {}
         self._unreadable: set[int] = set()

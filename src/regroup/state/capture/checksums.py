@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from regroup.core.snapshot.checksums import name_of
-from regroup.state.capture.layout import Replica, has_gaps_or_overlaps
+from regroup.state.capture.layout import Replicated, has_gaps_or_overlaps
 from regroup.torch_compat import tensor_counts
 
 ALWAYS_ALL = 1 << 16  # Bytes.
@@ -37,7 +37,7 @@ class _Memory(NamedTuple):
 
 
 class Checksums:
-    def __init__(self, which: Sequence[Replica], ranks: int) -> None:
+    def __init__(self, which: Sequence[Replicated], ranks: int) -> None:
         self._which = which
         self._share = _WINDOW_SHARE * ranks
         self._memory: dict[str, _Memory] = {}
@@ -48,8 +48,8 @@ class Checksums:
     def locate(self, tensors: Sequence[torch.Tensor]) -> None:
         """Whenever the tensors may have moved."""
         self._memory = {one.among: _Memory([], [0], [], [], []) for one in self._which}
-        for at, (replica, tensor) in enumerate(zip(self._which, tensors, strict=True)):
-            memory, size = self._memory[replica.among], tensor.nbytes
+        for at, (one, tensor) in enumerate(zip(self._which, tensors, strict=True)):
+            memory, size = self._memory[one.among], tensor.nbytes
             if isinstance(tensor, torch.nn.Parameter):
                 memory.parameters.append(at)
             if (view := memory_of(tensor)) is None:

@@ -25,9 +25,11 @@ Found = Sequence[tuple[torch.Tensor, tree.Path]]
 
 SMALL = 128 << 10  # Bytes. A CPU copies less in the time that it takes to put the copy off.
 _ALIGN = 64
+# Of what is replicated. Each rank reads them all on a resume, so they must not grow with the job.
+_MAX_SHARES = 32
 
 
-class Replica(NamedTuple):
+class Replicated(NamedTuple):
     """A tensor of which only one copy is kept, so that the ranks have to show it equal."""
 
     number: int
@@ -98,10 +100,6 @@ def is_expanded(tensor: torch.Tensor) -> bool:
     )
 
 
-# Of what is replicated. Each rank reads them all on a resume, so they must not grow with the job.
-MAX_REPLICA_SHARES = 32
-
-
 class Layout:
     """`candidates` should be equal on all ranks, but for the keys in `unequal`."""
 
@@ -125,11 +123,11 @@ class Layout:
         self.infos: list[TensorInfo] = []
         self.pieces: list[tuple[Piece, bool]] = []  # Each with whether it is a copy.
         self.sources: list[tuple[int, slice | None]] = []  # Each one's number and rows.
-        self.replicas: list[Replica] = []
+        self.replicated: list[Replicated] = []
         self.size = memory.HEAD
         self.twins: dict[tuple[int, ...], list[str]] = {}  # As in the manifest.
         self._sharded = self._unshardable = False
-        own, alone, twinned, replicated = [], [], [], []
+        own, alone, twinned, on_all = [], [], [], []
         for number, info in enumerate(_describe(found)):
             tensor = found[number][0]
             shard = dtensors.shard_of(tensor) if dtensors.is_sharded(tensor) else None
@@ -151,14 +149,14 @@ class Layout:
                 own.append(_Portion(number, data, (0,) * data.dim()))
                 self._unshardable |= shard is not None
             elif shard is None:
-                replicated.append(number)
-                self.replicas.append(Replica(number, info.key, ""))
+                on_all.append(number)
+                self.replicated.append(Replicated(number, info.key, ""))
             elif unequal is None:
                 own.append(_Portion(number, data, shard.offsets or ()))
             else:
                 ranks, self._sharded = dtensors.ranks_with_shard(tensor), True
                 if len(ranks) > 1:
-                    self.replicas.append(Replica(number, info.key, str(ranks)))
+                    self.replicated.append(Replicated(number, info.key, str(ranks)))
                 rank = torch.distributed.get_rank()
                 here = [one for one in ranks if 0 <= one - rank + sharing.index < sharing.of]
                 portion = _Portion(number, data, shard.offsets or (), copy=rank != ranks[0])
@@ -175,11 +173,11 @@ class Layout:
         replica_end = self.size
         self._add(twinned)
         self.regions = memory.Regions(replica_end, self.size)
-        replicated.sort(key=lambda number: self.infos[number].key)
-        self.unchanging.update(number for number in replicated if number in frozen)
+        on_all.sort(key=lambda number: self.infos[number].key)
+        self.unchanging.update(number for number in on_all if number in frozen)
         # Apart, or a rank's rows of the frozen weights would move as the optimizer's state grows.
         for are_parameters in (True, False):
-            some = (at for at in replicated if self.infos[at].parameter == are_parameters)
+            some = (at for at in on_all if self.infos[at].parameter == are_parameters)
             self._add(_rows([(number, found[number][0]) for number in some], sharing))
 
     def footprint(self, manifest_length: int, fixed: bool) -> Footprint:
@@ -261,7 +259,7 @@ def _describe(found: Found) -> Iterator[TensorInfo]:
 
 def _rows(replicated: Sequence[tuple[int, torch.Tensor]], sharing: Sharing) -> Iterator[_Portion]:
     sizes = [(tuple(tensor.shape), tensor.nbytes) for _, tensor in replicated]
-    shares = share_out(sizes, sharing.index, min(sharing.of, MAX_REPLICA_SHARES))
+    shares = share_out(sizes, sharing.index, min(sharing.of, _MAX_SHARES))
     for (number, tensor), rows in zip(replicated, shares, strict=True):
         if rows:
             cut = slice(rows.start, rows.stop) if tensor.dim() and len(rows) < len(tensor) else None

@@ -72,7 +72,7 @@ class Parts:
             self.origins = met  # What has left the state is not kept alive.
         return encoded, found
 
-    def hide_gradients(self) -> bool:
+    def hides_gradients(self) -> bool:
         """Whether they accumulate gradients that a snapshot would miss."""
         groups = (group for model in self._models() for group in model.sharded_groups)
         hidden = any(part.hides_gradients() for part in self.all)

@@ -8,11 +8,12 @@ from regroup.core.snapshot.manifest import Manifest, TensorInfo
 from regroup.core.text import error_line
 from regroup.process import memory
 from regroup.state.capture import frozen, tree
+from regroup.state.capture.copying import tensor_in
 from regroup.state.capture.layout import keys_of
 from regroup.state.capture.parts import Parts
 from regroup.state.capture.placing import Placing, Snapshot
 from regroup.state.capture.rebuild import Decoder
-from regroup.state.capture.taking import Capture, tensor_in
+from regroup.state.capture.taking import Capture
 from regroup.state.parts.kinds import Absent, Buckets, Part, Source, fits
 from regroup.state.parts.modules import Module
 from regroup.state.parts.shards import Shards

@@ -19,9 +19,7 @@ from regroup.state.capture import copying, deferring
 from regroup.state.capture.baseline import Trained, trained_in
 from regroup.state.capture.checking import Check
 from regroup.state.capture.checksums import Checksums
-from regroup.state.capture.copying import Buffer as Buffer
-from regroup.state.capture.copying import Copier
-from regroup.state.capture.copying import tensor_in as tensor_in
+from regroup.state.capture.copying import Buffer, Copier
 from regroup.state.capture.deferring import Deferrable, Later, Rest
 from regroup.state.capture.frozen import frozen_in
 from regroup.state.capture.frozen_buffer import FrozenBuffer
@@ -79,7 +77,7 @@ class Capture:
         self._form: object = None
         self._layout: Layout
         self._checksums: Checksums
-        self._replica_forms: object = None
+        self._replicated_forms: object = None
         self._checked: object = None  # The tensors of the last full comparison.
         self._trained: list[Trained] = []
         self._check: Check | None = None
@@ -126,7 +124,6 @@ class Capture:
         epoch: int,
         buffer_for: Callable[[int, int], Buffer],
         thorough: bool = False,
-        name: SnapshotName | None = None,
         check: bool = False,
     ) -> Taken:
         """`buffer_for(needed, wanted)` gives memory of at least the first size.
@@ -135,7 +132,7 @@ class Capture:
         it short. With `check` it looks for a tensor that is worse than at `note_finite`; the buffer
         is filled whatever it finds.
         """
-        return self.begin(step, epoch, buffer_for, thorough, name, check)[0]
+        return self.begin(step, epoch, buffer_for, thorough, check=check)[0]
 
     def begin(
         self,
@@ -170,9 +167,9 @@ class Capture:
             copies_are_finite = copiers.now.copy(tensors, self._addresses)
             for side in later.sides:
                 side.note(tensors)
-        kept_once = [tensors[replica.number] for replica in layout.replicas]
-        thorough = thorough or (bool(kept_once) and self._checked is not layout.replicas)
-        self._checked = layout.replicas
+        kept_once = [tensors[one.number] for one in layout.replicated]
+        thorough = thorough or (bool(kept_once) and self._checked is not layout.replicated)
+        self._checked = layout.replicated
         sums = self._checksums
         if self._located is not self._addresses:
             sums.locate(kept_once)
@@ -182,7 +179,7 @@ class Capture:
         spoiled.check()
         nonfinite = None
         if looking:
-            compared = (one.number for one in layout.replicas) if thorough else sums.read_whole
+            compared = (one.number for one in layout.replicated) if thorough else sums.read_whole
             nonfinite = looking.verdict(tensors, copies_are_finite, compared)
             if nonfinite and thorough:
                 nonfinite = replace(nonfinite, sampled=False)
@@ -244,15 +241,15 @@ class Capture:
         layout = Layout(found, candidates, unequal, sharing, together, apart, omitted)
         self._trained = [one for one in trained if one.number not in layout.unchanging]
         if world.place() in (None, (0, 1)):
-            layout.replicas = []
+            layout.replicated = []
         # Another rank's layout may not have changed with this one, and they have to check alike.
-        forms = [(one.key, one.among, layout.infos[one.number].shape) for one in layout.replicas]
-        if self._checked is not None and forms == self._replica_forms:
-            self._checked = layout.replicas
+        forms = [(one.key, one.among, layout.infos[one.number].shape) for one in layout.replicated]
+        if self._checked is not None and forms == self._replicated_forms:
+            self._checked = layout.replicated
         else:
-            self._checksums = Checksums(layout.replicas, sharing.of)
-        self._layout, self._replica_forms, self._copiers, self._check = layout, forms, {}, None
-        self._deferrable = self._manifest = None
+            self._checksums = Checksums(layout.replicated, sharing.of)
+        self._layout, self._replicated_forms, self._copiers = layout, forms, {}
+        self._check = self._deferrable = self._manifest = None
 
 
 def _manifest_of(parts: Parts, layout: Layout, frozen: Sequence[Piece]) -> Manifest:

@@ -10,7 +10,7 @@ import torch
 from regroup.core.errors import MALFORMED, StateError
 from regroup.core.text import error_line
 from regroup.state.capture.placing import Snapshot
-from regroup.state.checkpoint import listing, reading, whole
+from regroup.state.checkpoint import files, listing, reading, whole
 from regroup.state.checkpoint.whole import Say
 
 _STEP = re.compile(r"step-([0-9]{1,18})")
@@ -43,7 +43,7 @@ def _locate(directory: Path, step: int | None) -> tuple[Path, int | None]:
                 raise StateError(f"{directory} is not of step {step}; leave --step out")
             if listing.folder_of(path.parent, int(found[1])) == path:
                 return path.parent, int(found[1])
-    if (directory / "regroup.json").exists():
+    if (directory / files.INDEX).exists():
         raise StateError(
             f"{directory} is a checkpoint under another name; name it step-N again, with the"
             " step in its regroup.json as eight digits"
@@ -53,14 +53,16 @@ def _locate(directory: Path, step: int | None) -> tuple[Path, int | None]:
     if len(loops) == 1:
         return loops[0], step
     if loops:
-        raise StateError(f"{directory} has several loops' checkpoints; give one of: {_some(loops)}")
+        raise StateError(
+            f"{directory} has several loops' checkpoints; give one of: {_listed(loops)}"
+        )
     raise StateError(f"{directory} has no checkpoint; give the `directory` of the script's loop")
 
 
 def _open(directory: Path, asked: int | None, say: Say) -> tuple[Path, Snapshot]:
-    steps = sorted(listing.steps_in(directory), reverse=True)
+    steps = listing.steps_in(directory)
     if asked is not None and asked not in steps:
-        words = f"its steps are {_some(steps)}" if steps else "it has none at all"
+        words = f"its steps are {_listed(steps)}" if steps else "it has none at all"
         raise StateError(f"{directory} has no checkpoint of step {asked}; {words}")
     damages: list[str] = []
     for step in steps if asked is None else [asked]:
@@ -75,7 +77,7 @@ def _open(directory: Path, asked: int | None, say: Say) -> tuple[Path, Snapshot]
         damages.append(finding.damage)
     others = [step for step in steps if step != asked]
     if asked is not None and others:
-        raise StateError(f"{damages[0]}; the other steps in {directory} are {_some(others)}")
+        raise StateError(f"{damages[0]}; the other steps in {directory} are {_listed(others)}")
     raise StateError(f"{damages[0]}, and no other is whole; restore its files from a copy")
 
 
@@ -123,6 +125,6 @@ def _write(state: Any, out: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _some(items: list[Any]) -> str:
+def _listed(items: list[Any]) -> str:
     more = f" and {len(items) - _MAX_LISTED} more" if items[_MAX_LISTED:] else ""
     return ", ".join(map(str, items[:_MAX_LISTED])) + more

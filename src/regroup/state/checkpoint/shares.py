@@ -15,7 +15,7 @@ from regroup.core.snapshot.manifest import Piece, salvaged
 from regroup.core.wire.snapshots import Salvage
 from regroup.process import memory, storage
 from regroup.state.capture import digests, leaves
-from regroup.state.capture.taking import Buffer, tensor_in
+from regroup.state.capture.copying import Buffer, tensor_in
 from regroup.state.checkpoint import files, linking
 
 _ALIGN = 64  # torch aligns a tensor within its archive, so it can be used where it is mapped.

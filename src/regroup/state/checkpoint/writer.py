@@ -17,7 +17,7 @@ from regroup.core.wire import snapshots as w
 from regroup.process import generations, lock, memory
 from regroup.process.channel import Channel
 from regroup.state.capture import frozen_buffer
-from regroup.state.capture.taking import Buffer
+from regroup.state.capture.copying import Buffer
 from regroup.state.checkpoint import writing
 
 
@@ -100,9 +100,8 @@ class Writer:
         copies: list[Buffer] = []
         try:
             for path in paths:
-                with open(
-                    path, "rb"
-                ) as file:  # A mapping goes back to the system when it is let go.
+                with open(path, "rb") as file:
+                    # Unlike a bytearray, a mapping goes back to the system when it is let go.
                     copies.append(mmap.mmap(-1, os.fstat(file.fileno()).st_size, mmap.MAP_PRIVATE))
                     file.readinto(copies[-1])
                 self._working()

@@ -59,7 +59,7 @@ class ResumableLoader(Iterator[Any]):
 
     @property
     def length(self) -> int | None:
-        return _length(self._source)
+        return samplers.length_of(self._source)
 
     @property
     def is_at_end(self) -> bool:
@@ -116,7 +116,7 @@ class ResumableLoader(Iterator[Any]):
             "ranks": ranks,
             "rank": rank,
             "stride": samplers.stride(self._loader),
-            "length": _length(self._loader),
+            "length": samplers.length_of(self._loader),
             "place": self._position and vars(self._position),
             "generators": states_of(self._own),
             "attributes": began if self._position else self._carried,
@@ -190,7 +190,7 @@ class ResumableLoader(Iterator[Any]):
 
     def _resume_epoch(self, saved: dict[str, Any]) -> None:
         loader, old = self._loader, Position(**saved["place"])
-        stride, length = samplers.stride(loader), _length(loader)
+        stride, length = samplers.stride(loader), samplers.length_of(loader)
         same = (saved["rank"], saved["ranks"], saved["stride"]) == (*rank_and_size(), stride)
         same &= samplers.is_indexed(loader) or saved["length"] == length  # Its stride may not tell.
         samples = (old.seen or 0) + old.taken * saved["stride"]
@@ -248,9 +248,3 @@ def _roots(loader: Any) -> dict[str, Any]:
     return {
         name: vars(loader)[name] for name in ("generator", "batch_sampler", "dataset", "collate_fn")
     }
-
-
-def _length(thing: Any) -> int | None:
-    with contextlib.suppress(TypeError, NotImplementedError):
-        return len(thing)
-    return None

@@ -45,6 +45,12 @@ def chain(loader: Any) -> list[Any]:
     return found
 
 
+def length_of(batches: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(batches)
+    return None
+
+
 def stride(loader: Any) -> int:
     """The samples that one step takes on all ranks, as far as its samplers say."""
     replicas = max(getattr(sampler, "num_replicas", 1) for sampler in chain(loader))

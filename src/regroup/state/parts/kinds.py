@@ -86,6 +86,12 @@ class Part:
     def _mismatch(self, how: str) -> StateError:
         return StateError(f"the saved {self.name!r} is of another model: {how}")
 
+    def _added_or_removed(self, key: str) -> StateError:
+        return StateError(
+            f"{self.name}.{key} cannot be kept: it was added or removed after the loop began, which"
+            " a restore cannot do; build the whole model before the loop"
+        )
+
 
 class Container(Part):
     """A dict, a list, a dataclass, a tensor or a generator."""

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from regroup.core.errors import StateError
 from regroup.core.snapshot.manifest import TensorInfo
 from regroup.state.capture import leaves
 from regroup.state.capture.rebuild import Lazy
@@ -54,10 +53,7 @@ class Module(Part):
         names_now = self._modules.keys(), self._parameters.keys()
         for before, names in zip(self._first_names, names_now, strict=True):
             if odd := sorted(before ^ names):
-                raise StateError(
-                    f"{self.name}.{odd[0]} cannot be kept: it was added or removed after the loop"
-                    " began, which a restore cannot do; build the whole model before the loop"
-                )
+                raise self._added_or_removed(odd[0])
         keys = now.keys() | self._first.keys()
         self._changed = sorted(key for key in keys if now.get(key) != self._first.get(key))
 

@@ -37,10 +37,7 @@ class Shards(Part):
     def state(self) -> dict[str, Any]:
         shards = self._sharding.shards()
         if odd := sorted(shards.keys() ^ self._layout.keys()):
-            raise StateError(
-                f"{self.name}.{odd[0]} cannot be kept: it was added or removed after the loop"
-                " began, which a restore cannot do; build the whole model before the loop"
-            )
+            raise self._added_or_removed(odd[0])
         return {
             "shards": {
                 key: torch.nn.Parameter(one.data.detach(), one.trains)

@@ -48,7 +48,7 @@ def _import(names: Sequence[str], ours: Sequence[str]) -> tuple[list[Library], s
             " install it there with `pip install torch`",
             1,
         ) from error
-    cold_reason = _spoilt("torch")
+    cold_reason = _why_forks_break("torch")
     for name in names:
         try:
             loaded.append(import_library(name))
@@ -57,15 +57,15 @@ def _import(names: Sequence[str], ours: Sequence[str]) -> tuple[list[Library], s
                 f"--preload {name}: {error_line(error)}; only installed packages can be preloaded",
                 2,
             ) from error
-        cold_reason = cold_reason or _spoilt(name)
+        cold_reason = cold_reason or _why_forks_break(name)
     return loaded, cold_reason
 
 
-def _spoilt(name: str) -> str:
-    """Why forks of this process would be broken, now that `name` is imported."""
+def _why_forks_break(name: str) -> str:
+    """Now that `name` is imported. Empty if they would not."""
     pid = os.fork()
     if pid == 0:
-        os._exit(torch_compat.forks.cuda_is_spoilt())
+        os._exit(torch_compat.forks.parent_used_cuda())
     if os.waitpid(pid, 0)[1]:
         return f"importing {name} initialises CUDA, which a fork cannot use"
     # Counted after a fork, because OpenBLAS ends its threads for one and can start them again.

@@ -120,14 +120,10 @@ class Standby:
         if no_longer_made(recorded.statements):
             return ""
         if not self._shown:  # Bring back the earlier imports, to build on.
-            last = max(
-                (i for i, x in enumerate(libraries.hidden) if isinstance(x, Preimported)),
-                default=-1,
-            )
-            self._shown, libraries.hidden = (
-                libraries.hidden[: last + 1],
-                libraries.hidden[last + 1 :],
-            )
+            hidden = libraries.hidden
+            own = (at + 1 for at, library in enumerate(hidden) if isinstance(library, Preimported))
+            end = max(own, default=0)
+            self._shown, libraries.hidden = hidden[:end], hidden[end:]
             for library in self._shown:
                 library.put_back()
         if recorded.module in sys.modules:
