@@ -39,6 +39,23 @@ class Attributes(dict):
         self.__dict__ = self
 
 
+class Meter(dict):
+    def __init__(self):
+        self.count, self.seen, self.total, self.show = 0, [], torch.zeros(1), print
+
+    def add(self, value):
+        self["last"] = value
+        self.count += 1
+        self.seen.append(value)
+        self.total += value
+
+
+class Tally(collections.defaultdict):
+    def __init__(self):
+        super().__init__(int)
+        self.count = 0
+
+
 @pytest.fixture(autouse=True)
 def no_abort():
     flag.renew()
@@ -105,6 +122,28 @@ def test_other_containers_than_dicts_are_parts(tmp_path):
     assert back.array.random() == expected["array"].random()
     back.config.lr = 5
     assert back.config.twice == 5
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_dicts_own_attributes_are_kept_with_its_items(tmp_path):
+    def build():
+        return {"meter": Meter(), "kept": {"tally": Tally()}}
+
+    def change(meter, kept):
+        kept["late"] = Meter()
+        meter.add(2)
+        kept["late"].add(3)
+        kept["late"].holder = kept
+        kept["tally"].count = 4
+        kept["seen"] = meter.seen
+
+    back = carry(tmp_path, build, change)
+    for meter, value in ((back.meter, 2), (back.kept["late"], 3)):
+        assert meter == {"last": value}
+        assert (meter.count, meter.seen, meter.total.item()) == (1, [value], value)
+    assert back.kept["late"].holder is back.kept and back.kept["seen"] is back.meter.seen
+    assert back.kept["tally"].count == 4 and back.meter.show is print
+    dcp_to_torch_save(tmp_path / "step-00000001", tmp_path / "whole.pt")
 
 
 def test_a_copy_of_the_weights_that_began_as_the_weights_themselves(tmp_path):

@@ -64,6 +64,11 @@ class Decoder:
             return self._tensor(rest[0], origin)
         if tag == "began at":
             return self._unpack(rest[1], path, rest[0])
+        if tag == "with attributes":
+            mapping = self._unpack(rest[0], path, origin)
+            # A builtin that stands in for its class has no room for them.
+            getattr(mapping, "__dict__", {}).update(self._pairs(rest[1:], path))
+            return mapping
         if tag == "same":
             return self._made[rest[0]]
         if tag in tree.IMMUTABLE:

@@ -219,10 +219,12 @@ class Encoder:
                     f"{key_of(path)} cannot be kept: it was made after the loop began, and its"
                     " default_factory is no builtin type"
                 )
-            return [f"defaultdict of {name}", *self._pairs(value, path)]
+            node = [f"defaultdict of {name}", *self._pairs(value, path)]
+            return self._with_attributes(node, value, path)
         if isinstance(value, dict):
             aliased = getattr(value, "__dict__", None) is value
-            return ["mapping", self._class_of(value, path), aliased, *self._pairs(value, path)]
+            node = ["mapping", self._class_of(value, path), aliased, *self._pairs(value, path)]
+            return node if aliased else self._with_attributes(node, value, path)
         if is_config(value):
             return ["config", self._pack(plain_config(value), path)]
         if name := generators.kind_of(value):
@@ -231,6 +233,23 @@ class Encoder:
         if has_fields(kind):
             return ["object", self._class_of(value, path), *self._pairs(fields_of(value), path)]
         self._refuse(value, path)
+
+    def _with_attributes(self, node: Any, mapping: dict[Any, Any], path: Path) -> Any:
+        """Those that a subclass of dict has beside its items, as far as they are data."""
+        path = (*path, "__dict__")
+        own = getattr(mapping, "__dict__", {})
+        kept = {name: value for name, value in own.items() if self._can_keep(value, path)}
+        return ["with attributes", node, *self._pairs(kept, path)] if kept else node
+
+    def _can_keep(self, value: Any, path: Path) -> bool:
+        if id(value) in self._numbers:
+            return True
+        trial = _Trial(origins=self._origins, modules=self._modules)
+        try:
+            trial.encode(value, path, self._in_place)
+        except StateError:
+            return False
+        return True
 
     def _class_of(self, value: Any, path: Path) -> str:
         kind = type(value)
@@ -246,6 +265,13 @@ class Encoder:
             f"{key_of(path)} cannot be kept: it is a {type(value).__qualname__}; keep its contents"
             " as tensors, numbers, strings, containers or a dataclass"
         )
+
+
+class _Trial(Encoder):
+    """Finds out whether an attribute can be kept. Those inside it, which may lead back, wait."""
+
+    def _can_keep(self, value: Any, path: Path) -> bool:
+        return False
 
 
 def _is_unicode(text: str) -> bool:
