@@ -179,7 +179,8 @@ def change(value):
     elif isinstance(value, list | collections.deque | Pair):
         for item in list(value)[:2]:
             change(item)
-        value.append(len(value)) if hasattr(value, "append") else None
+        if hasattr(value, "append"):
+            value.append(len(value))
     elif isinstance(value, collections.defaultdict):
         value[len(value)].append(1)
 
@@ -187,7 +188,9 @@ def change(value):
 class Program:
     def __init__(self, seed):
         self.seed, plan = seed, random.Random(seed)
-        torch.manual_seed(seed), random.seed(seed), numpy.random.seed(seed)
+        torch.manual_seed(seed)
+        random.seed(seed)
+        numpy.random.seed(seed)
         wrapped = RANKS > 1 and plan.random() < 0.7
         self.net = self.model = new_model(plan, wrapped)
         if wrapped:
@@ -250,12 +253,12 @@ class Program:
         if step % self.accumulates == 0:
             self.optimizer.zero_grad(set_to_none=not self.zeroes)
             self.net.zero_grad(set_to_none=not self.zeroes)
-        (
-            self.model(batch + self.offset) * self.scale - self.constant.sum()
-        ).square().mean().backward()
+        error = self.model(batch + self.offset) * self.scale - self.constant.sum()
+        error.square().mean().backward()
         if (step + 1) % self.accumulates == 0:
             self.optimizer.step()
-        self.average and self.average.update()
+        if self.average:
+            self.average.update()
         if step in self.taught_at:
             self.teacher[step % 2].weight.data[1, 2] += batch.sum()
         self.notes["seen"].append(batch.sum().item())
@@ -285,11 +288,13 @@ class Program:
         step = 0
         for epoch in range(EPOCHS):
             self.begin_epoch(epoch)
-            self.by_epochs and self.top_of_epoch()
+            if self.by_epochs:
+                self.top_of_epoch()
             for batch in self.loader:
                 self.step(step, batch)
                 step += 1
-            self.by_epochs and self.scheduler.step()
+            if self.by_epochs:
+                self.scheduler.step()
         return self.outcome()
 
     def run_with_state(self, fails, **options):
@@ -304,15 +309,20 @@ class Program:
         if self.by_epochs:
             state = regroup.State(**self.parts())
             for epoch in state.epochs(EPOCHS, **options):
-                self.begin_epoch(epoch), self.top_of_epoch(), maybe_fail()
+                self.begin_epoch(epoch)
+                self.top_of_epoch()
+                maybe_fail()
                 for batch in state.batches(self.loader):
-                    self.step(state.step, batch), maybe_fail()
-                self.scheduler.step(), maybe_fail()
+                    self.step(state.step, batch)
+                    maybe_fail()
+                self.scheduler.step()
+                maybe_fail()
         else:
             batches = regroup.Batches(self.loader)
             state = regroup.State(**self.parts(), batches=batches)
             for step in state.steps(EPOCHS * len(self.loader), **options):
-                self.step(step, next(batches)), maybe_fail()
+                self.step(step, next(batches))
+                maybe_fail()
         return self.outcome()
 
     def outcome(self):
