@@ -48,13 +48,15 @@ class Costs:
 
     def __init__(self) -> None:
         self._recent_s: deque[float] = deque(maxlen=_REMEMBERED)
+        self._unusual_s = 0.0
         self._overlapped = False
 
     def note(self, pause_s: float, copy_s: float = 0.0, unusual: bool = False) -> None:
         """`copy_s` is how long its copy ran beside training. An unusual snapshot, such as the
         first, counts only while no other is known.
         """
-        if unusual and self._recent_s:
+        if unusual:
+            self._unusual_s = self._unusual_s or pause_s
             return
         if copy_s and not self._overlapped:
             self._recent_s.clear()  # Those were of whole copies.
@@ -63,4 +65,4 @@ class Costs:
 
     @property
     def mean_s(self) -> float:
-        return statistics.fmean(self._recent_s or [0.0])
+        return statistics.fmean(self._recent_s or [self._unusual_s])

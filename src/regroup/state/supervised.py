@@ -65,6 +65,7 @@ class Supervised:
         self._policy = overlapping.Policy()
         self._copy: overlapping.Copy | None = None  # Of the last snapshot; it sends the vote.
         self._pause_s = 0.0  # Before that copy began.
+        self._sending_s = 0.0  # The last vote could not count that, so the next one does.
 
     def open(self, settings: Settings) -> Snapshot | None:
         """The newest whole snapshot in memory."""
@@ -83,7 +84,7 @@ class Supervised:
         self._count = StepCount(self._opened.buffers)
         snapshot, counted = None, 0
         if whole:
-            self._voted_step, self._voted_at = whole.name.step, time.monotonic()
+            self._voted_step = whole.name.step
             snapshot, counted = shares.read(self._opened, whole, self._unrestored)
         if whole or self.reached is not None:
             self.reached = max(counted, self._count.read(), self.reached or 0)
@@ -229,10 +230,10 @@ class Supervised:
         flag.check()
         now = time.monotonic()
         step_s = (began - self._voted_at) / steps if self._voted_at and steps else 0.0
-        self._pause_s = now - began - self._growing_s - self._frozen.copied_s
+        self._pause_s = now - began - self._growing_s - self._frozen.copied_s + self._sending_s
         if rest is None:
             unusual = taken.thorough and self._false_alarms < _FALSE_ALARMS
-            self._costs.note(self._pause_s, unusual=unusual)
+            self._costs.note(self._pause_s, unusual=unusual or not self._voted_at)
         self._voted = replace(
             vote, buffer=buffer, pause_s=self._costs.mean_s, step_s=step_s, **taken._asdict()
         )
@@ -242,6 +243,7 @@ class Supervised:
             self._copy.start()
         else:
             self._tell(self._voted)
+        self._sending_s = time.monotonic() - now
         if taken.nonfinite:  # The script must not go on with these weights; the attempt ends here.
             self._await_grant()
 

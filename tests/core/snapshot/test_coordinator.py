@@ -198,3 +198,15 @@ def test_votes_for_different_snapshots_make_none():
     for rank, name in enumerate([w.SnapshotName("s", 0, 4), w.SnapshotName("s", 0, 4, epoch=1)]):
         coordinator, actions = c.decide(coordinator, [peers.FromRanks((rank,), w.Vote(name))], 0.0)
     assert coordinator.whole is None and "different steps" in actions[-1].text
+
+
+def test_a_snapshot_that_has_timed_no_step_leaves_the_interval_as_it_is():
+    def interval_after(coordinator, *vote):
+        coordinator, [tell] = c.decide(coordinator, [peers.FromRanks((0,), w.Vote(*vote))], 0.0)
+        return coordinator, tell.grant.interval
+
+    coordinator, first = interval_after(c.Coordinator(1), w.SnapshotName("s", 0, 0), 5.0, 0.0)
+    coordinator, usual = interval_after(coordinator, w.SnapshotName("s", 0, 1), 0.1, 0.25)
+    coordinator, _ = c.decide(coordinator, [c.NewAttempt(1, whole=coordinator.whole)], 0.0)
+    _, resumed = interval_after(coordinator, w.SnapshotName("s", 1, 24), 5.0, 0.0)
+    assert first == 1 < usual == resumed

@@ -230,7 +230,6 @@ def _whole(state: Coordinator, votes: list[Vote], now: float) -> Step:
         directory=loop.directory,
         retention=loop.retention,
     )
-    pause_s, step_s = max(vote.pause_s for vote in votes), max(vote.step_s for vote in votes)
     timed = state.settings.timed_saves and now >= disk.save_at
     said: list[Action] = [Say(f"step {vote.name.step} is kept again")] if state.said else []
     if earlier and divergence.is_past(earlier, vote.name.step):
@@ -241,7 +240,7 @@ def _whole(state: Coordinator, votes: list[Vote], now: float) -> Step:
         whole=whole,
         filling=None,
         replicas=replicas.note_whole(state.replicas, whole, state.nodes),
-        interval=max(math.ceil(pause_s / (config.SNAPSHOT_SHARE * step_s)), 1) if step_s else 1,
+        interval=_interval(votes) or state.interval,
         votes={},
         owed=state.owed | state.votes.keys(),
         last=vote.last,
@@ -251,6 +250,12 @@ def _whole(state: Coordinator, votes: list[Vote], now: float) -> Step:
     )
     state = state.with_disk(saved=vote.name.position) if vote.saved else state
     return state.wanting() if vote.save or vote.last or timed or disk.cut else state, said
+
+
+def _interval(votes: list[Vote]) -> int | None:
+    """None if they have timed no step, as for an attempt's first snapshot, which costs the most."""
+    pause_s, step_s = max(vote.pause_s for vote in votes), max(vote.step_s for vote in votes)
+    return max(math.ceil(pause_s / (config.SNAPSHOT_SHARE * step_s)), 1) if step_s else None
 
 
 def _void(state: Coordinator, votes: list[Vote]) -> Step | None:
