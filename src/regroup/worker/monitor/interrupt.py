@@ -4,11 +4,13 @@ A signal does it, because that also ends `time.sleep` and the wait for a lock or
 """
 
 import contextlib
+import functools
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -62,9 +64,13 @@ class Interrupter:
         self.base: FrameType | None = None
         self.outer_error: BaseException | None = None
         self._main = threading.get_ident()
+        self._raised: weakref.ref[BaseException] | None = None  # Its traceback holds the model.
         signal.signal(INTERRUPT, self._handle)
 
     def request(self, error: BaseException) -> None:
+        # Only now, since the script may have set a hook of its own.
+        if getattr(sys.unraisablehook, "func", None) != self._ignored:
+            sys.unraisablehook = functools.partial(self._ignored, sys.unraisablehook)
         self.pending, self.answered = error, False
         self.knock()
 
@@ -91,18 +97,27 @@ class Interrupter:
         self.unwinding = self._holds_back(sys.exc_info()[1], frame)
         if self.pending is not None and not self.unwinding and not self.off:
             error, self.pending, self.unwinding = self.pending, None, True
+            self._raised = weakref.ref(error)
             raise error
         hang, self.hang = self.hang, False
         while hang:
             time.sleep(3600)
 
+    def _ignored(self, hook: Callable[[Any], object], ignored: Any) -> None:
+        """Python drops what a weakref's or the collector's callback raises. Ours is due again."""
+        error = self._raised() if self._raised else None
+        if error is None or error is not ignored.exc_value:
+            hook(ignored)
+        elif self.pending is None:
+            self.pending = error.with_traceback(None)
+
     def _is_fragile(self, frame: FrameType | None) -> bool:
-        """`__del__` would swallow the error. A torn import, or a coalesced call that is left open,
-        would spoil a process that lives on.
+        """`__del__` and `sys.unraisablehook` would swallow the error. A torn import, or a coalesced
+        call that is left open, would spoil a process that lives on.
         """
         while frame is not None and frame is not self.base:
             code = frame.f_code
-            if code.co_name == "__del__":
+            if code.co_name == "__del__" or code is self._ignored.__code__:
                 return True
             importing = code.co_filename == "<frozen importlib._bootstrap>"
             if self.base is not None and (importing or code.co_name in private.COALESCING):
