@@ -1,9 +1,11 @@
 """Blocks of torch's that an interruption tears as they are entered or left."""
 
 import contextlib
+import importlib
 import itertools
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from harness import needs_torch
 from torch.overrides import BaseTorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device, _python_dispatch
 
-from regroup.torch_compat.modes import Modes
+from regroup.torch_compat import import_modes
+from regroup.torch_compat.modes import Modes, any_is_set
 
 
 class Passing(_python_dispatch.TorchDispatchMode):
@@ -77,6 +80,31 @@ def test_one_that_is_torn_at_any_line_is_undone(block, outer):
     assert spoiled
 
 
+@pytest.mark.parametrize("block", [*BLOCKS, torch.no_grad, lambda: torch.autocast("cpu")])
+def test_one_that_is_open_is_noticed(block):
+    modes = Modes()
+    with block():
+        assert modes.have_changed() and any_is_set() and not Modes().have_changed()
+    assert not modes.have_changed() and not any_is_set()
+
+
+def test_the_compiler_does_not_trace_the_watch_on_an_import(tmp_path, monkeypatch):
+    (tmp_path / "made_while_compiled.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    load = torch.compiler.disable(lambda: importlib.import_module("made_while_compiled"), False)
+    graphs = []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def step(x):
+        load()
+        return x + 1
+
+    with import_modes.watching() as found, warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert step(torch.zeros(1)).item() == 1
+    assert sys.modules.pop("made_while_compiled") and len(graphs) == 1 and not found
+
+
 def test_a_default_device_that_was_set_stays_and_can_be_set_again(monkeypatch):
     monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", threading.local())
     modes = Modes()
@@ -84,6 +112,7 @@ def test_a_default_device_that_was_set_stays_and_can_be_set_again(monkeypatch):
     assert torch.get_default_device() == torch.device("cpu")  # torch 2.7 cannot read a None there.
     for device in ("meta", "meta", None):
         torch.set_default_device(device)
+        assert not modes.have_changed()
         for _ in range(2):
             modes.restore()
             assert torch.get_default_device() == torch.ones(1).device

@@ -124,6 +124,27 @@ def test_what_would_go_otherwise_ahead_of_time_is_left_to_the_restart(jobs, inst
     assert [job.fact(f"seen1-{rank}") for rank in range(4)] == ["1", True, "edited", True]
 
 
+def test_a_mode_that_an_import_sets_is_not_there_before_it(jobs, install):
+    job = jobs.run(
+        """
+        import torch
+        before = torch.is_grad_enabled()
+        import infers
+        mark(f"gradients{ATTEMPT}", [before, torch.is_grad_enabled()])
+        if ATTEMPT == 0:
+            until("fail")
+            sys.exit(1)
+        """,
+        ranks=1,
+        restarts=1,
+        env=install(infers='__import__("torch").set_grad_enabled(False)'),
+    )
+    job.wait_for(lambda: len(imports_of(job, "infers")) == 2, "the standby's import")
+    job.tell("fail")
+    assert job.ends(0).fact("gradients1") == [True, False]
+    assert "its import sets one of torch's modes" in job.err
+
+
 def test_deepspeeds_default_argument_is_no_look_at_the_group(jobs, install):
     env, package = install(follows="None"), jobs.folder / "site-packages/deepspeed/comm"
     package.mkdir(parents=True)

@@ -115,6 +115,66 @@ def test_only_the_rank_that_cannot_stay_gets_a_new_process(jobs):
     assert job.err.count("rank 1 did not leave its function within 1.5 s") == 3
 
 
+def test_an_interruption_that_python_ignores_is_raised_again(jobs):
+    job = jobs.run(
+        START,
+        """
+        import gc, weakref
+        class Thing: pass
+        def stay(*_):
+            if not (FACTS / f"there{regroup.attempt()}").exists():
+                mark(f"there{regroup.attempt()}"), forever()
+        class Aliased:
+            __del__ = stay
+        class Failing:
+            def __del__(self): raise KeyError("the script's own")
+        def in_collection():
+            gc.callbacks.append(stay), gc.collect(0), gc.callbacks.remove(stay)
+        PLACES = [lambda: weakref.finalize(Thing(), stay), Aliased, in_collection]
+        @regroup.restartable(abort_timeout=10)
+        def main():
+            attempt = join()
+            if attempt == len(PLACES):
+                Failing()
+                return
+            if RANK == 0:
+                until(f"there{attempt}")
+                raise ValueError(attempt)
+            PLACES[attempt]()
+            forever()
+        main()
+        """,
+        restarts=3,
+    ).ends(0)
+    assert restart_modes(job) == ["in-process"] * 3
+    assert job.err.count("Exception ignored") == job.err.count("KeyError: ") == 2
+
+
+def test_a_rank_whose_import_has_set_a_mode_gets_a_new_process(jobs):
+    (jobs.folder / "sets.py").write_text("import torch\ntorch.device('meta').__enter__()")
+    (jobs.folder / "plain.py").write_text("import torch\nwith torch.no_grad(): import colorsys")
+    job = jobs.run(
+        START,
+        """
+        @regroup.restartable
+        def main():
+            attempt = join()
+            with torch.no_grad():
+                import plain
+            if RANK == 1:
+                import sets
+            mark(f"meta{attempt}-{RANK}", torch.ones(1).is_meta)
+            if attempt == 0:
+                until("meta0-1")
+                forever() if RANK else 1 / 0
+        main()
+        """,
+        restarts=1,
+    ).ends(0)
+    assert [job.fact(f"meta1-{rank}") for rank in range(2)] == [False, True]
+    assert kept(job, 1, 2) == [0] and "rank 1 gets a new process: importing sets has" in job.err
+
+
 def test_a_block_of_torchs_that_an_interruption_has_left_open_is_closed(jobs):
     script = """
     import regroup, torch

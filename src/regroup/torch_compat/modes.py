@@ -28,6 +28,17 @@ class Modes:
         self._stacks = None if private.lacks("modes") else _Stacks()
         self._saving_hooks = _saving_hooks()
 
+    def have_changed(self) -> bool:
+        """Whether `restore` would undo anything."""
+        return self._settings() != Modes()._settings()
+
+    def _settings(self) -> tuple[object, ...]:
+        default = torch.cuda.default_stream
+        streams = [stream for at, stream in self._streams.items() if stream != default(at)]
+        stacks = self._stacks and self._stacks.blocks()
+        autocast = self._autocast, self._caches_casts
+        return self._gradients, autocast, streams, stacks, self._saving_hooks
+
     def restore(self) -> None:
         if self._stacks:  # First, since a mode would see the calls below.
             self._stacks.restore()
@@ -65,6 +76,11 @@ class _Stacks:
             if name.startswith("_is_in_") and isinstance(value, bool)
         }
 
+    def blocks(self) -> list[Any]:
+        """All but what `set_default_device` has set, which stays."""
+        stays = self._default_device.get("device_context")
+        return [mode for mode in self._function_modes + self._dispatch_modes if mode is not stays]
+
     def restore(self) -> None:
         overrides, dispatch = torch.overrides, self._dispatch
         chosen = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
@@ -80,6 +96,18 @@ class _Stacks:
         vars(dispatch).update(self._flags)
         if tell := getattr(dispatch, "set_is_in_mode_without_ignore_compile_internals", None):
             tell(self._flags.get("_is_in_any_mode_without_ignore_compile_internals", False))
+
+
+def any_is_set() -> bool:
+    """Unlike `Modes`, it imports nothing, and so a standby may ask."""
+    dispatch: Any = sys.modules.get("torch.utils._python_dispatch")
+    return (
+        not torch.is_grad_enabled()
+        or any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
+        or torch.overrides.has_torch_function((None,))  # Under a function mode, everything has.
+        or getattr(dispatch, "is_in_torch_dispatch_mode", bool)()
+        or _saving_hooks() is not None
+    )
 
 
 def _refill(module: Any, now: list[Any], before: list[Any]) -> None:

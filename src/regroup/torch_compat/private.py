@@ -63,6 +63,7 @@ FEATURES: dict[str, tuple[str, list[str]]] = {
             *(f"{_DISPATCH}:_push_mode", f"{_DISPATCH}:_pop_mode"),
             f"{_DISPATCH}:_get_current_dispatch_mode_stack",
             *("torch.utils._device:CURRENT_DEVICE", "torch:_GLOBAL_DEVICE_CONTEXT"),
+            "torch:_C._dynamo.eval_frame.set_eval_frame",
         ],
     ),
     "saved-tensors": (

@@ -24,6 +24,7 @@ from regroup.torch_compat import (
     device_groups,
     flag,
     groups,
+    import_modes,
     private,
     spoiled,
     stores,
@@ -105,7 +106,8 @@ def restartable(function: Any = None, /, *, abort_timeout: float = 5.0) -> Any:
                 stack.callback(gc.unfreeze)
             stack.callback(spoiled.expect_aborts, False)
             stack.enter_context(supervisor.inside(timeout_s, sys._getframe()))
-            return _keep_calling(supervisor, lambda: function(*args, **kwargs))
+            mode_setters = stack.enter_context(import_modes.watching())
+            return _keep_calling(supervisor, lambda: function(*args, **kwargs), mode_setters)
 
     return call
 
@@ -121,7 +123,7 @@ def _needs_freezing(objects: list[object]) -> bool:
     return any(base.__name__ in _ENDED_BY_RESTARTS for kind in kinds for base in kind.__mro__)
 
 
-def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
+def _keep_calling(supervisor: probe.Probe, function: Callable[[], R], mode_setters: list[str]) -> R:
     has_tensors = any(map(torch.cuda.memory_allocated, cuda.devices()))
     modes = Modes()
     while True:
@@ -149,7 +151,7 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
                 raise
             if not supervisor.quiet and not errors.is_our_doing(error):
                 traceback.print_exception(error)
-            if obstacle := _obstacle():
+            if obstacle := _obstacle(mode_setters):
                 supervisor.send(m.CannotStay(obstacle, stuck=False))
                 raise
             retired = groups.live()
@@ -169,7 +171,12 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R]) -> R:
         stores.count_anew()
 
 
-def _obstacle() -> str:
+def _obstacle(mode_setters: list[str]) -> str:
+    if mode_setters:
+        return (
+            f"importing {mode_setters[0]} has set one of torch's modes, which a restart in place"
+            " would undo; import it above the restartable function"
+        )
     if device_faults.of_code(cuda.error_code()):
         return "an error has stuck to its CUDA context"
     return groups.obstacle()

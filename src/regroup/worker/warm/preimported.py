@@ -86,4 +86,10 @@ def objection(library: Preimported, setting: Setting) -> str:
         return f"its import {_FACTS[min(changed)]}"
     if "logging" in imports.facts():
         return "its import sets up logging"
-    return "its import initialises CUDA" if torch and torch.cuda.is_initialized() else ""
+    if not torch:
+        return ""
+    from regroup.torch_compat import modes  # It imports torch.
+
+    if modes.any_is_set():
+        return "its import sets one of torch's modes"
+    return "its import initialises CUDA" if torch.cuda.is_initialized() else ""

@@ -1,0 +1,62 @@
+"""Finding an import, inside a restartable function, that leaves one of torch's modes set.
+
+A restart in place undoes the mode and does not repeat the import. Keeping the mode would be wrong
+too, since the lines above the import would then run under it. So the rank needs a new process.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from regroup.torch_compat import private
+from regroup.torch_compat.modes import Modes
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[str]]:
+    """Yields a list that gets the name of each such import of this thread's.
+
+    Python holds a module's lock for all of its import. A wrapper of the import itself would stand
+    in tracebacks, and take the blame for the module's warnings.
+    """
+    bootstrap: Any = sys.modules["_frozen_importlib"]
+    plain, thread = bootstrap._ModuleLockManager, threading.get_ident()
+    found: list[str] = []
+    outermost: list[object] = []
+    compiler: Any = None if private.lacks("modes") else torch._C._dynamo.eval_frame.set_eval_frame
+
+    def untraced(look: Callable[[], T]) -> T:
+        """Within compiled code, the compiler would take up any function that names torch."""
+        if compiler is None:
+            return look()
+        before = compiler(None)
+        try:
+            return look()
+        finally:
+            compiler(before)
+
+    class Watching(plain):  # type: ignore[misc,valid-type]
+        def __enter__(self) -> None:
+            if threading.get_ident() == thread and not outermost:
+                outermost.append(self)
+                self._before = untraced(Modes)
+            super().__enter__()
+
+        def __exit__(self, *error: object) -> None:
+            super().__exit__(*error)
+            if self in outermost:
+                if untraced(self._before.have_changed):
+                    found.append(self._name)
+                outermost.clear()
+
+    bootstrap._ModuleLockManager = Watching
+    try:
+        yield found
+    finally:
+        bootstrap._ModuleLockManager = plain
