@@ -9,6 +9,7 @@ import pytest
 from regroup.cli.describe import describe
 from regroup.cli.flags import parse
 from regroup.core.job.assigning import Member, objection
+from regroup.core.spec import Refusal
 
 
 def spec_of(line, **variables):
@@ -23,11 +24,24 @@ def spec_of(line, **variables):
         ("--auto-resume-frozen keep", {}),
         ("--auto_resume_frozen omit", {"frozen": "omit"}),
         ("--auto-resume-dir ckpt", {"directory": os.path.abspath("ckpt")}),
+        (
+            "--auto-resume-dir /a --auto-resume-keep 1 --auto-resume-keep-every 500",
+            {"directory": "/a", "keep": 1, "keep_every": 500},
+        ),
     ],
 )
 def test_the_flags_become_the_callbacks_arguments(line, options):
     environment = spec_of(line, REGROUP_AUTO_RESUME='{"every": 5}').environment
     assert json.loads(environment.get("REGROUP_AUTO_RESUME", "null")) == options
+
+
+@pytest.mark.parametrize("flag", ["--auto-resume-keep", "--auto-resume-keep-every"])
+def test_keeping_needs_a_folder_and_a_number_above_zero(flag):
+    with pytest.raises(Refusal, match=f"{flag} says .* give --auto-resume-dir too"):
+        spec_of(f"--auto-resume {flag} 2")
+    for number in ("0", "-1", "all"):
+        with pytest.raises(Refusal, match="is not a whole number, 1 or more"):
+            spec_of(f"--auto-resume-dir /a {flag}={number}")
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,20 @@ def test_each_trainer_resumes_its_own_state(jobs):
     assert "did nothing" not in job.err and job.fact("imported") == []
 
 
+def test_the_flags_say_which_checkpoints_stay(jobs):
+    script = """
+    options = json.loads(os.environ["REGROUP_AUTO_RESUME"]) | {"every": 1, "save_every": 1}
+    os.environ["REGROUP_AUTO_RESUME"] = json.dumps(options)
+    def await_checkpoint(step):
+        while step and not os.path.exists(f"kept/step-{step:08}"):
+            time.sleep(0.01)
+    new_trainer(meet=await_checkpoint).train()
+    """
+    flags = ["--auto-resume-dir=kept", "--auto-resume-keep=1", "--auto-resume-keep-every=4"]
+    jobs.run(TRAINERS, script, ranks=1, flags=flags).ends(0)
+    assert sorted(int(one.name[5:]) for one in jobs.folder.glob("kept/step-*")) == [4, 6]
+
+
 LIGHTNING = """
 import importlib, torch
 pl = importlib.import_module(sys.argv[1])

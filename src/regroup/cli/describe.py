@@ -132,12 +132,18 @@ def _mode(flags: argparse.Namespace) -> Mode:
     return "module" if flags.module else "program" if flags.no_python else "script"
 
 
-def _auto_resume(flags: argparse.Namespace) -> dict[str, str] | None:
-    options = {}
+def _auto_resume(flags: argparse.Namespace) -> dict[str, object] | None:
+    options: dict[str, object] = {}
     if (folder := flags.auto_resume_dir) is not None:
         if os.path.exists(folder) and not os.path.isdir(folder):
             raise Refusal(f"--auto-resume-dir {folder!r} is no folder; name one, new or old")
         options["directory"] = os.path.abspath(folder)
+    for name in ("keep", "keep_every"):
+        if number := getattr(flags, f"auto_resume_{name}"):
+            if folder is None:
+                flag = f"--auto-resume-{name.replace('_', '-')}"
+                raise Refusal(f"{flag} says which checkpoints stay; give --auto-resume-dir too")
+            options[name] = number
     if flags.auto_resume_frozen == "omit":
         options["frozen"] = "omit"
     return options if options or flags.auto_resume or flags.auto_resume_frozen else None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from regroup.cli.parser import Parser, count, positive_seconds, seconds
+from regroup.cli.parser import Parser, count, positive_count, positive_seconds, seconds
 from regroup.core.spec import Refusal
 
 _SWITCH: dict[str, Any] = {"action": "store_true"}
@@ -115,8 +115,18 @@ _OURS: list[_Flag] = [
     ("--auto-resume", "give every transformers or Lightning Trainer regroup's callback", _SWITCH),
     ("--auto-resume-dir", "the same, with checkpoints in this folder", {"metavar": "DIR"}),
     (
+        "--auto-resume-keep",
+        "how many of the newest checkpoints stay in that folder (default 3)",
+        {"type": positive_count, "metavar": "N"},
+    ),
+    (
+        "--auto-resume-keep-every",
+        "besides those, one checkpoint stays for every so many steps",
+        {"type": positive_count, "metavar": "STEPS"},
+    ),
+    (
         "--auto-resume-frozen",
-        "the same; omit leaves frozen weights out of snapshots and checkpoints (default keep)",
+        "as --auto-resume; omit leaves frozen weights out of all that is saved (default keep)",
         {"choices": ["keep", "omit"]},
     ),
     ("--cold", "start a new interpreter for every worker", _SWITCH),

@@ -29,6 +29,13 @@ def count(text: str) -> int:
     return value
 
 
+def positive_count(text: str) -> int:
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        if value := count(text):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+
+
 def seconds(text: str) -> float:
     try:
         value = float(text)
