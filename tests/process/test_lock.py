@@ -101,9 +101,10 @@ def test_storage_with_no_locks_is_used_all_the_same(tmp_path, monkeypatch):
     lock.release(lock.acquire(str(tmp_path), "job"))
 
 
-def test_a_live_job_of_an_earlier_release_is_a_stranger(tmp_path):
+@pytest.mark.parametrize("name", ["its name", ""], ids=["regroup", "torchrun"])
+def test_a_live_job_of_an_earlier_release_is_a_stranger(tmp_path, name):
     with (tmp_path / ".regroup.lock").open("w") as file:
-        file.write("its name"), file.flush(), fcntl.flock(file, fcntl.LOCK_SH)
+        file.write(name), file.flush(), fcntl.flock(file, fcntl.LOCK_EX)
         assert attempt(tmp_path, "job") == "refused"
         fcntl.flock(file, fcntl.LOCK_UN)
     lock.release(lock.acquire(str(tmp_path), "job"))

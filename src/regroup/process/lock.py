@@ -75,13 +75,15 @@ def _take(fd: int, byte: int, directory: str) -> bool:
     """False if this job has it already. Of two jobs that take it at once, one sees the other."""
 
     def has_stranger() -> bool:
-        return _is_held(fd, 0, byte) or _is_held(fd, byte + 1, 0) or _has_flock(fd)
+        return _is_held(fd, 0, byte) or _is_held(fd, byte + 1, 0)
 
     for _ in range(_TRIES):
         is_ours = _is_held(fd, byte, 1)
         if not has_stranger():  # First, or the holder's other nodes would see this job's byte.
             if is_ours:
                 return False
+            if _has_flock(fd):
+                break
             _ask(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte, 1)
             if not has_stranger():
                 return True
@@ -113,10 +115,13 @@ def _ask(fd: int, command: int, kind: int, start: int, length: int) -> int:
 
 
 def _has_flock(fd: int) -> bool:
-    """An earlier release writes into the file and uses `flock`, which only NFS shows as a range."""
+    """An earlier release uses `flock`, which only NFS shows as a range.
+
+    We take none to keep such a job out: on NFS it would cover every job's byte.
+    """
     with contextlib.suppress(OSError):
-        if (file := os.fstat(fd)).st_size:
-            name = f" {os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}:{file.st_ino} "
-            locks = Path("/proc/locks").read_text().splitlines()
-            return any(" FLOCK " in line and name in line for line in locks)
+        file = os.fstat(fd)
+        name = f" {os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}:{file.st_ino} "
+        locks = Path("/proc/locks").read_text().splitlines()
+        return any(" FLOCK " in line and name in line for line in locks)
     return False
