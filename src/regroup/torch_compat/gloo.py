@@ -22,8 +22,9 @@ from regroup.process import sockets
 from regroup.torch_compat.threads import Call
 
 _TASKS = "/proc/self/task"
-_WATCHED = re.compile(r"^tfd:\s*(\d+) .* ino:([0-9a-f]+)", re.MULTILINE)
+_WATCHED = re.compile(rb"^tfd:\s*(\d+) .* ino:([0-9a-f]+)", re.MULTILINE)
 _MAX_STAND_INS = 256
+_MAX_NAME = 16  # Of a thread, in bytes.
 _LOOP = b"gloo_tcp_loop"
 MAY_BE_UNNAMED = torch.__version__ < "2.13"
 BUILDER = "group_builder"  # The threads that a builder starts inherit its name.
@@ -115,7 +116,7 @@ def _sockets(among: Iterable[str]) -> list[tuple[int, int]]:
     for thread in among:
         if (epoll := _epoll_of(thread)) is not None:
             with contextlib.suppress(OSError):
-                watched = Path(f"/proc/self/fdinfo/{epoll}").read_text()
+                watched = _read(f"/proc/self/fdinfo/{epoll}")
                 if _name_of(thread) == _LOOP:  # Else the number may be the user's by now.
                     found += [(int(fd), int(inode, 16)) for fd, inode in _WATCHED.findall(watched)]
     return found
@@ -152,7 +153,7 @@ def _epoll_of(thread: str) -> int | None:
 
 
 def _system_call(thread: str) -> list[str]:
-    return Path(f"{_TASKS}/{thread}/syscall").read_text().split()
+    return _read(f"{_TASKS}/{thread}/syscall").decode().split()
 
 
 def _epoll_in(call: list[str]) -> int | None:
@@ -163,6 +164,14 @@ def _epoll_in(call: list[str]) -> int | None:
 
 
 def _name_of(thread: str) -> bytes:
-    with contextlib.suppress(OSError), open(f"{_TASKS}/{thread}/comm", "rb", buffering=0) as name:
-        return name.read().rstrip()
-    return b""
+    try:
+        with open(f"{_TASKS}/{thread}/comm", "rb", buffering=0) as name:
+            return name.read(_MAX_NAME).rstrip()
+    except OSError:
+        return b""
+
+
+def _read(path: str) -> bytes:
+    """A restart reads dozens of these, and `Path.read_text` costs more than the kernel's answer."""
+    with open(path, "rb", buffering=0) as file:
+        return file.read()

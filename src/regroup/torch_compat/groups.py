@@ -104,6 +104,8 @@ def obstacle() -> str:
 
 def abort_spared() -> None:
     """Before new groups are built."""
+    if not _spared:
+        return
     wait_all(
         [_start_abort(group, device) for group, device in _spared.items()], config.ABORT_GROUP_S
     )

@@ -44,6 +44,8 @@ def end_loaders() -> None:
         return
     kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
     objects = gc.get_objects()
+    if kind not in map(type, objects):
+        return
     loaders = (found for found in objects if issubclass(type(found), torch.utils.data.DataLoader))
     owners = {id(vars(loader).get("_iterator")): loader for loader in loaders}
     for found in (found for found in objects if type(found) is kind):
