@@ -11,6 +11,7 @@ import torch
 from regroup.torch_compat import cuda, private
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
+_SHOWS_SAVING_HOOKS = torch.__version__ >= "2.8"
 
 
 class Modes:
@@ -119,8 +120,8 @@ def _refill(module: Any, now: list[Any], before: list[Any]) -> None:
 
 
 def _saving_hooks() -> object:
-    """The innermost pair, as activation checkpointing sets. Before 2.8, torch does not show it."""
-    if torch.__version__ < "2.8" or private.lacks("saved-tensors"):
+    """The innermost pair, as activation checkpointing sets."""
+    if not _SHOWS_SAVING_HOOKS or private.lacks("saved-tensors"):
         return None
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
