@@ -160,6 +160,26 @@ def test_a_copy_of_the_weights_that_began_as_the_weights_themselves(tmp_path):
     assert back.kept["live"]["weight"].data_ptr() == back.model.weight.data_ptr()
 
 
+@pytest.mark.parametrize("made", ["before the loop", "in the loop"])
+def test_a_conjugate_or_negative_view_stays_one(tmp_path, made):
+    def with_views(z):
+        return {"conj": z.conj(), "z": z, "imag": z.imag, "negative": z.conj().imag}
+
+    def build():
+        z = torch.zeros(2, dtype=torch.complex64)
+        return {"kept": with_views(z) if made == "before the loop" else {"z": z}}
+
+    def change(kept):
+        kept["z"] += 1 + 2j
+        if made == "in the loop":
+            kept.update(with_views(kept["z"]))
+
+    back = carry(tmp_path, build, change).kept
+    back["z"][1] = 3 + 4j
+    expected = with_views(torch.tensor([1 + 2j, 3 + 4j]))
+    assert {k: v.tolist() for k, v in back.items()} == {k: v.tolist() for k, v in expected.items()}
+
+
 def test_a_modules_own_loading_has_the_last_word(tmp_path):
     class Logarithmic(nn.Module):
         def __init__(self):

@@ -38,6 +38,8 @@ class TensorInfo(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     placements: str = ""  # Of a DTensor.
     omitted: Omitted | None = None
     frozen: bool = False  # Its pieces go in a file of their own, which checkpoints can share.
+    conj: bool = False  # It shares a storage, and reads it conjugated,
+    neg: bool = False  # or negated.
 
 
 class Piece(msgspec.Struct, frozen=True, gc=False):

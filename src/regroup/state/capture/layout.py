@@ -79,7 +79,7 @@ def form_of(found: Found) -> list[object]:
             (path, t.shape, t.dtype, t.device, t.requires_grad, t.stride(), type(t)),
             objects.setdefault(id(t), number),
             storages.setdefault(storage_of(t) or -1 - number, number),
-            local(t).storage_offset(),
+            (local(t).storage_offset(), t.is_conj(), t.is_neg()),
         )
         for number, (t, path) in enumerate(found)
     ]
@@ -235,7 +235,8 @@ def _describe(found: Found) -> Iterator[TensorInfo]:
         if tensor.is_meta:
             raise StateError(f"{key} cannot be kept: it is a meta tensor, and has no values")
         data, sharded = local(tensor), dtensors.is_sharded(tensor)
-        place = (storage, data.storage_offset(), data.shape, data.stride(), data.dtype, sharded)
+        reading = (data.dtype, data.is_conj(), data.is_neg())
+        place = (storage, data.storage_offset(), data.shape, data.stride(), reading, sharded)
         twin, other = first_of.setdefault(place if storage else id(tensor), (key, tensor))
         sharing = bool(storage) and uses[storage] > 1
         odd = not data.is_contiguous() and not has_gaps_or_overlaps(data)
@@ -254,6 +255,8 @@ def _describe(found: Found) -> Iterator[TensorInfo]:
             parameter=isinstance(tensor, torch.nn.Parameter),
             requires_grad=tensor.requires_grad and tensor.is_leaf,
             placements=dtensors.placements_of(tensor) if sharded else "",
+            conj=sharing and data.is_conj(),
+            neg=sharing and data.is_neg(),
         )
 
 

@@ -18,7 +18,7 @@ from regroup.core.snapshot.manifest import (
 )
 from regroup.state.capture import gpus, leaves, leftovers
 from regroup.state.capture.layout import is_expanded, local, storage_of
-from regroup.torch_compat import dtensors
+from regroup.torch_compat import dtensors, views
 
 
 class Reader(Protocol):
@@ -134,7 +134,8 @@ class Placing:
             size = _extent(mates if info.storage else [info])
             base = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
         view = torch.empty(0, dtype=dtype, device=base.device)
-        return view.set_(base, info.offset, info.shape, info.stride)
+        view.set_(base, info.offset, info.shape, info.stride)
+        return views.lazily(view, info.conj, info.neg)
 
     def _fill(self, info: TensorInfo, target: torch.Tensor) -> None:
         offsets = None
