@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from regroup.state.capture import classes, leaves, stand_ins, tree
+from regroup.state.capture import attributes, classes, leaves, stand_ins, tree
 from regroup.state.capture.tree import Path
 from regroup.state.parts import generators
 from regroup.torch_compat import sparse
@@ -66,8 +66,8 @@ class Decoder:
             return self._unpack(rest[1], path, rest[0])
         if tag == "with attributes":
             mapping = self._unpack(rest[0], path, origin)
-            # A builtin that stands in for its class has no room for them.
-            getattr(mapping, "__dict__", {}).update(self._pairs(rest[1:], path))
+            others, items = self._unpack(rest[1], path)
+            _refill_attributes(mapping, self._pairs(rest[2:], path), others, items)
             return mapping
         if tag == "same":
             return self._made[rest[0]]
@@ -203,6 +203,18 @@ def _refill(own: Any, items: dict[Any, Any]) -> None:
         getattr(own, "__dict__", {}).pop(name, None)
     for name, value in items.items():
         object.__setattr__(own, name, value)
+
+
+def _refill_attributes(
+    mapping: dict[Any, Any], kept: dict[Any, Any], others: Sequence[Any], items: Sequence[Any]
+) -> None:
+    """`items` are among `kept`. A `__setitem__` that copies, as EasyDict's, has parted the two."""
+    now, known = attributes.of(mapping), {*kept, *others}
+    gone = [name for name in now if name not in known and tree.is_data(now[name])]
+    attributes.put(mapping, kept, gone)
+    for name in items:
+        if dict.__contains__(mapping, name):
+            dict.__setitem__(mapping, name, kept[name])
 
 
 def _config(values: Any, own: Any) -> Any:

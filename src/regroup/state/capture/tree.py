@@ -18,7 +18,7 @@ import msgspec
 import torch
 
 from regroup.core.errors import StateError
-from regroup.state.capture import classes, leaves
+from regroup.state.capture import attributes, classes, leaves
 from regroup.state.parts import generators
 from regroup.torch_compat import sparse
 
@@ -65,6 +65,10 @@ def can_be_refilled(value: Any) -> bool:
     if issubclass(kind, _CONTAINERS) or kind.__name__ == "ndarray":
         return True
     return is_config(value) or bool(generators.kind_of(value)) or has_fields(kind)
+
+
+def is_data(value: Any) -> bool:
+    return Encoder()._can_keep(value, ())
 
 
 def encode(state: Any, path: Path = ()) -> tuple[bytes, list[torch.Tensor]]:
@@ -224,7 +228,7 @@ class Encoder:
         if isinstance(value, dict):
             aliased = getattr(value, "__dict__", None) is value
             node = ["mapping", self._class_of(value, path), aliased, *self._pairs(value, path)]
-            return node if aliased else self._with_attributes(node, value, path)
+            return self._with_attributes(node, value, path)
         if is_config(value):
             return ["config", self._pack(plain_config(value), path)]
         if name := generators.kind_of(value):
@@ -235,11 +239,21 @@ class Encoder:
         self._refuse(value, path)
 
     def _with_attributes(self, node: Any, mapping: dict[Any, Any], path: Path) -> Any:
-        """Those that a subclass of dict has beside its items, as far as they are data."""
-        path = (*path, "__dict__")
-        own = getattr(mapping, "__dict__", {})
+        """Those that a subclass of dict has beside its items, as far as they are data. Before them
+        come the names of the others, and of those that are also its items.
+        """
+        path, own = (*path, "__dict__"), attributes.of(mapping)
         kept = {name: value for name, value in own.items() if self._can_keep(value, path)}
-        return ["with attributes", node, *self._pairs(kept, path)] if kept else node
+        if not kept:
+            return node
+        others = tuple(name for name in own if name not in kept)
+        items = tuple(name for name in kept if dict.get(mapping, name, own) is kept[name])
+        return [
+            "with attributes",
+            node,
+            self._pack((others, items), path),
+            *self._pairs(kept, path),
+        ]
 
     def _can_keep(self, value: Any, path: Path) -> bool:
         if id(value) in self._numbers:
