@@ -46,8 +46,8 @@ MUTANTS = [
     (
         "a deposed leader is promised to in an outage",
         "member/outage.py",
-        "return able and ours and",
-        "return able and",
+        "is_active_online and ours and",
+        "is_active_online and",
     ),
     (
         "a node that is admitted in an outage has promised nothing",
@@ -273,8 +273,8 @@ MUTANTS = [
     (
         "a copy overwrites the safe replica",
         "snapshot/replicas.py",
-        "SLOTS[1] if safe and safe.replica == SLOTS[0] else SLOTS[0]",
-        "SLOTS[0]",
+        "second if safe and safe.replica == first else first",
+        "first",
     ),
     (
         "a rank may overwrite the safe snapshot",

@@ -16,6 +16,7 @@ from regroup.core.spec import AUTO_RESUME_VARIABLE, JobSpec, LogSpec, Mode, Refu
 from regroup.core.text import install_extra
 
 MAX_RANKS = 4096
+_DEFAULTS = JobSpec("", ())
 _DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 _NEVER_STOPS = ("SIGKILL", "SIGSTOP", "SIGTSTP", "SIGCONT", "SIGCHLD", "SIGCLD", "SIGPIPE")
 _DEFAULT_PRELOAD = ["torch._dynamo"]  # Optimizers and DDP import it, and it is as slow as torch.
@@ -76,7 +77,8 @@ def describe(
         environment[older if version < (2, 8) else newer] = "2000"
     grace_s = flags.shutdown_timeout
     if grace_s is None:
-        grace_s = _seconds(variables, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30.0)
+        grace_s = _seconds(variables, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _DEFAULTS.grace_s)
+    unkillable_s = _seconds(variables, "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT", 0)
     most_ranks = nproc + (rdzv.cluster.max_nodes - 1) * MAX_RANKS
     spec = JobSpec(
         run_id=rdzv.run_id,
@@ -94,11 +96,11 @@ def describe(
         progress_timeout_s=flags.progress_timeout,
         swap_stragglers=bool(flags.swap_stragglers),
         health_check=user_commands.split("--health-check", flags.health_check),
-        health_timeout_s=flags.health_timeout or 60.0,
+        health_timeout_s=flags.health_timeout or _DEFAULTS.health_timeout_s,
         skip_checks=check.skipped(flags.skip_check or []),
         on_incident=user_commands.split("--on-incident", flags.on_incident),
         grace_s=grace_s,
-        unkillable_s=_seconds(variables, "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT", 0) or 10.0,
+        unkillable_s=unkillable_s or _DEFAULTS.unkillable_s,
         stop_signals=_stop_signals(signals, notices),
         cold=cold,
         preload=_preload(flags.preload or []),

@@ -172,9 +172,7 @@ SET_UP_S = 20.0  # There, however short --progress-timeout is: torch imports muc
 MAX_USUAL_S = 3600.0  # Two long outages must not put off the notice of a third for ever.
 PAUSE_S = 5.0  # With nothing moving for less, a script may only be logging or opening a file.
 WARM_UP_S = 1.0  # A first step that is slower by less has had no compiling or loading to do.
-STRAGGLER_PERIOD_S = (
-    12.5  # Three reports. With `_MIN_MOVES`, enough to tell whether a rank is still behind.
-)
+STRAGGLER_PERIOD_S = 12.5  # Three reports, to tell whether a rank is still behind.
 SHORTEST_PAUSE_S = 1.0  # No shorter stillness is worth telling from a step.
 
 # Code that changes on disk.

@@ -93,7 +93,7 @@ def record(report: Report, decision: p.Decision, at: float) -> Report:
             done = replace(report.interventions[-1], from_step=None)
             return replace(report, interventions=(*report.interventions[:-1], done))
         case p.Accounted(account=account):
-            return counted(with_spent(report, account.attempt, account.spent), at)
+            return with_time(with_spent(report, account.attempt, account.spent), at)
         case p.Straggling():
             return replace(report, stragglers=(*report.stragglers, decision.straggler))
         case p.Noted(note=p.Note(resumed=Resume() as resume)):
@@ -103,7 +103,7 @@ def record(report: Report, decision: p.Decision, at: float) -> Report:
         case p.Saved():
             return replace(report, last_checkpoints=decision.checkpoints)
         case p.Finish():
-            report = counted(_ended(report, at), at)
+            report = with_time(_ended(report, at), at)
             return replace(report, outcome=decision.outcome, status=decision.status)
     return report
 
@@ -121,7 +121,7 @@ def with_spent(report: Report, attempt: int, spent: Spent) -> Report:
     return replace(report, timeline=(*report.timeline[:-1], replace(last, spent=spent)))
 
 
-def counted(report: Report, end: float) -> Report:
+def with_time(report: Report, end: float) -> Report:
     """With `time` and each `lost_s` as its timeline has them at that moment."""
     if not report.timeline:
         return report

@@ -154,7 +154,8 @@ def _let_leave(leader: Leader, waiting: Waiting, kept: Mapping[str, Kept]) -> li
     at_risk = {state: one for state, one in kept.items() if not resume.outlasts(one, staying)}
     wanted = {
         state: replace(
-            one.whole, replica=replicas.free_slot(one.earlier.whole if one.earlier else None)
+            one.whole,
+            replica=replicas.free_replica_buffer(one.earlier.whole if one.earlier else None),
         )
         for state, one in at_risk.items()
         if one.whole.replica is None and one.assignments == attempt.assignments

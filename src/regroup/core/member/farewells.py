@@ -101,7 +101,7 @@ def let_go(membership: Membership, now: float) -> Step:
         return leading.publish(membership, leader.let_go(role, signums, now), now)
     # A bid ends this node's promises, so it waits until etcd can take it.
     vacant = membership.job.lead.node in heard
-    able = isinstance(membership.phase, Active) and isinstance(membership.client, Online)
+    able = membership.is_active_online
     back = able and membership.lease.renewed_at > membership.outage.farewell_at
     return leading.bid(membership) if vacant and back else (membership, [])
 

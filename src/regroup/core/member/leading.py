@@ -13,7 +13,7 @@ from regroup.core.actions import Output
 from regroup.core.job import abridging, batching, leader, leader_state
 from regroup.core.job.leader_state import Leader
 from regroup.core.job.state import Over, apply
-from regroup.core.member.state import Active, Candidate, Membership, Online, Step
+from regroup.core.member.state import Candidate, Membership, Step
 from regroup.core.wire import protocol as p
 from regroup.core.wire import rendezvous as r
 
@@ -40,8 +40,7 @@ def lead(membership: Membership, now: float) -> Step:
         due = now >= deadline(membership)
         return publish(membership, leader.tick(role, now), now) if due else (membership, [])
     vacant = job.lead.node == membership.name or job.lead.node in job.gone
-    able = isinstance(membership.phase, Active) and isinstance(membership.client, Online)
-    return bid(membership) if vacant and able else (membership, [])
+    return bid(membership) if vacant and membership.is_active_online else (membership, [])
 
 
 def bid(membership: Membership, *first: p.Decision) -> Step:

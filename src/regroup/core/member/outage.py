@@ -23,7 +23,7 @@ from regroup.core.job.assigning import Member
 from regroup.core.job.leader_state import Leader
 from regroup.core.member import farewells
 from regroup.core.member.leaving import outage_s
-from regroup.core.member.state import Active, Candidate, Membership, Online, Round, Step
+from regroup.core.member.state import Candidate, Membership, Round, Step
 from regroup.core.wire import protocol as p
 from regroup.core.wire.polls import Poll, Promise
 
@@ -182,10 +182,9 @@ def _owes(membership: Membership) -> bool:
     asked, job, role = membership.outage.poll, membership.job, membership.role
     if not (asked and membership.outage.owed and asked.sender in job.roster):
         return False
-    able = isinstance(membership.phase, Active) and isinstance(membership.client, Online)
     ours = asked.term == job.lead.term
     bidding = isinstance(role, Candidate) and role.after == membership.log.read
-    return able and ours and not bidding
+    return membership.is_active_online and ours and not bidding
 
 
 def _late_at(membership: Membership) -> float:

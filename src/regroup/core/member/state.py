@@ -184,6 +184,11 @@ class Membership(Record, frozen=True):
         return self.member.name
 
     @property
+    def is_active_online(self) -> bool:
+        """Only then can it bid to lead, or promise anything."""
+        return isinstance(self.phase, Active) and isinstance(self.client, Online)
+
+    @property
     def is_riding(self) -> bool:
         """Whether the other launchers' promises stand in for its lease."""
         return self.outage.extended_at > self.lease.renewed_at

@@ -20,7 +20,7 @@ from regroup.core.job import leader
 from regroup.core.job.leader_state import Leader
 from regroup.core.job.state import Over
 from regroup.core.member import leading
-from regroup.core.member.state import Active, Membership, Online, Step, Watched, Watches
+from regroup.core.member.state import Membership, Step, Watched, Watches
 from regroup.core.wire import protocol as p
 from regroup.core.wire.record import without
 
@@ -98,7 +98,6 @@ def drop_refusing(membership: Membership, now: float) -> Step:
         return membership, []
     if isinstance(role, Leader):
         return leading.publish(membership, leader.drop_early(role, fresh[0], now), now)
-    able = isinstance(membership.phase, Active) and isinstance(membership.client, Online)
-    if able and job.lead.node in fresh:
+    if membership.is_active_online and job.lead.node in fresh:
         return leading.bid(membership, p.Dropped(job.roster[job.lead.node], early=True))
     return membership, []

@@ -15,7 +15,7 @@ from regroup.core.actions import Output, Say
 from regroup.core.progress import accounting, idleness, paces, rank_account, usual_stalls
 from regroup.core.progress.goal import Goal, loop_of
 from regroup.core.progress.rank_account import RankAccount
-from regroup.core.report import Report, counted, with_spent
+from regroup.core.report import Report, with_spent, with_time
 from regroup.core.snapshot import tree
 from regroup.core.spec import JobSpec, Place
 from regroup.core.wire import protocol as p
@@ -89,7 +89,7 @@ def with_own(report: Report, progress: NodeProgress, now: float) -> Report:
         report = with_spent(report, attempt.place.attempt, own)
     elif not any(span.spent and span.spent.final for span in report.timeline[-1:]):
         return replace(report, time=None)
-    return counted(report, now + progress.date)
+    return with_time(report, now + progress.date)
 
 
 def spent(progress: NodeProgress, attempt: Attempt, now: float, cut_short: bool = False) -> Spent:

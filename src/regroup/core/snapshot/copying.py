@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from regroup.core import actions as a
 from regroup.core import events as e
 from regroup.core.snapshot import placement
-from regroup.core.snapshot.replicas import SLOTS
+from regroup.core.snapshot.replicas import REPLICA_BUFFERS
 from regroup.core.snapshot.state import Pending, Snapshots, Step, learn, transfer
 from regroup.core.text import size_in_words
 from regroup.core.wire.peers import Replicate, Replicated, Room
@@ -16,7 +16,7 @@ from regroup.core.wire.snapshots import BUFFERS, NO_MEMORY, BufferId, Footprint,
 
 def check_room(snapshots: Snapshots, state: str, footprint: Footprint) -> Step:
     own = BUFFERS * snapshots.own.member.nproc * footprint.size
-    replicas = len(SLOTS) * len(snapshots.replicas) * footprint.replica_size
+    replicas = len(REPLICA_BUFFERS) * len(snapshots.replicas) * footprint.replica_size
     return snapshots, [a.CheckRoom(state, own + replicas)]
 
 
@@ -35,7 +35,7 @@ def replicate(snapshots: Snapshots, state: str, order: Replicate, now: float) ->
         return snapshots, []
     snapshots, outputs = learn(snapshots, order.whole, order.safe, now)
     if order.whole:
-        snapshots, more = _copy(snapshots, order.whole, order.slot, Pending(state, "replicate"))
+        snapshots, more = _copy(snapshots, order.whole, order.buffer, Pending(state, "replicate"))
         outputs += more
     return snapshots, outputs
 
@@ -61,12 +61,12 @@ def copied(snapshots: Snapshots, pending: Pending, event: e.Transferred) -> Step
     return replace(snapshots, replicated=snapshots.replicated | {state}), []
 
 
-def _copy(snapshots: Snapshots, whole: Whole, slot: int, pending: Pending) -> Step:
+def _copy(snapshots: Snapshots, whole: Whole, buffer: int, pending: Pending) -> Step:
     shares = []
     for rank, at in snapshots.replicas.items():
         node = snapshots.node_of(rank)
         source = placement.remote(node, placement.own_buffer(node, rank, whole), whole)
-        shares.append((source, BufferId(pending.state, "replica", at, slot)))
+        shares.append((source, BufferId(pending.state, "replica", at, buffer)))
     if not shares:
         return copied(snapshots, pending, e.Transferred(0))
     return transfer(snapshots, pending, "replica", shares)

@@ -19,7 +19,8 @@ from regroup.core.wire.peers import AskRoom, Replicate, Replicated, Room
 from regroup.core.wire.record import Record
 from regroup.core.wire.snapshots import BUFFERS, Whole
 
-SLOTS = (BUFFERS, BUFFERS + 1)  # A replica that goes with a vote has the number of its buffer.
+# For those that are copied. One that goes with a vote has the number of its own buffer.
+REPLICA_BUFFERS = (BUFFERS, BUFFERS + 1)
 _GROWTH = 1.05  # A manifest varies a little, and that is worth no new question.
 
 
@@ -52,8 +53,9 @@ def free_buffer(replicas: Replicas, whole: Whole | None) -> int:
     return min(set(range(BUFFERS)) - {one.buffer for one in (whole, safe, replicas.copying) if one})
 
 
-def free_slot(safe: Whole | None) -> int:
-    return SLOTS[1] if safe and safe.replica == SLOTS[0] else SLOTS[0]
+def free_replica_buffer(safe: Whole | None) -> int:
+    first, second = REPLICA_BUFFERS
+    return second if safe and safe.replica == first else first
 
 
 def newer(safe: Whole | None, other: Whole | None) -> Whole | None:
@@ -109,8 +111,8 @@ def advance(replicas: Replicas, whole: Whole | None, nodes: int, now: float) -> 
             return replace(replicas, allowed=allowed, unasked=nodes), [AskRoom(whole.footprint)]
         if not replicas.is_busy:
             begun = whole
-            copying = replace(whole, replica=free_slot(safe))
+            copying = replace(whole, replica=free_replica_buffer(safe))
             replicas = replace(replicas, copying=copying, uncopied=nodes)
     if not begun and safe == replicas.announced:
         return replicas, []
-    return replace(replicas, announced=safe), [Replicate(safe, begun, free_slot(safe))]
+    return replace(replicas, announced=safe), [Replicate(safe, begun, free_replica_buffer(safe))]

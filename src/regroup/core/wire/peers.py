@@ -73,7 +73,7 @@ class Replicate(Record, frozen=True, tag="peer.replicate"):
 
     safe: Whole | None
     whole: Whole | None
-    slot: int
+    buffer: int  # Which of the replica peer's to fill.
 
 
 class Replicated(Record, frozen=True, tag="peer.replicated"):
