@@ -98,7 +98,10 @@ def test_all_nodes_write_the_last_checkpoint_when_only_the_leaders_write_has_bee
     cluster.wait_for(lambda: all(one.launcher.snapshots.cleared for one in cluster.machines[1:]))
     cluster.wait_for(lambda: len(cluster.machines[0].launcher.membership.role.facts.cleared) >= 2)
     cluster.fill_backend(None, FOR_EVER)
-    cluster.wait_for(lambda: not cluster.alive, 35)
+    cluster.wait_for(lambda: cluster.said("stopping without"), 35)
+    cluster.wait(0.3)  # The others ask by themselves, and do not wait to find the leader gone.
+    assert len(cluster.said("stopping without")) == 3
+    cluster.wait_for(lambda: not cluster.alive, 5)
     assert cluster.checkpoints == [(b"ckpt", step(cluster.machines[0]))]
 
 
