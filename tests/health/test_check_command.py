@@ -69,6 +69,18 @@ def test_each_device_that_computes_wrongly_is_named(jobs, machine):
     ]
 
 
+def test_a_check_that_dies_before_it_has_named_the_gpus_has_failed(jobs, machine):
+    dying = """
+    import os, sys
+    if "regroup.health.compute" in sys.orig_argv:
+        import torch
+        torch.accelerator.current_accelerator = lambda: (os.wait(), os.kill(os.getpid(), 9))
+    """
+    env = machine.env() | with_module(jobs, "sitecustomize.py", dying)
+    compute = results(jobs.start(*CHECK, "--json", env=env).ends(1))["compute"]
+    assert compute["detail"] == "other devices: the check was killed by SIGKILL"
+
+
 def test_an_unfit_machine_gives_the_reason_as_text(jobs, machine):
     (jobs.folder / "a\x1b[2J").touch()
     flags = ("--skip-check=compute,xid", "--skip-check=shm", "--directory=a\x1b[2J")

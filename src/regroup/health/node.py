@@ -66,6 +66,8 @@ def _compute(cpu_only: bool, timeout_s: float) -> list[Finding]:
         devices[device] = (status, words) if status else ("failed", trouble or "gave no answer")
     if not devices:
         return [("failed", f"importing torch {trouble}")]
+    if trouble and all(status != "failed" for status, _ in devices.values()):
+        devices["other devices"] = "failed", f"the check {trouble}"
     if cpu_only:
         devices["GPUs"] = "skipped", "they have failed already"
     alike: dict[Finding, list[str]] = {}
