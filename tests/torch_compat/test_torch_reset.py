@@ -126,3 +126,27 @@ def test_one_tracker_run_on_rank_zero_however_often_the_job_restarts(jobs):
     scalars = EventAccumulator(str(events)).Reload().Scalars("attempt")
     assert events.parent.name == "mine" and [scalar.step for scalar in scalars] == [0, 1, 2]
     assert job.out.count("rank 1 speaks") == 3
+
+
+def test_looking_through_all_objects_compares_no_class_of_the_scripts(jobs):
+    job = jobs.run(
+        START,
+        """
+        import types
+        class Unit(type):
+            def __eq__(cls, other): return cls.symbol == other.symbol
+            def __hash__(cls): return hash(cls.symbol)
+        class Metre(metaclass=Unit): symbol = "m"
+        engines = sys.modules["deepspeed.runtime.engine"] = types.ModuleType("engine")
+        engines.DeepSpeedEngine = type("DeepSpeedEngine", (), {})
+        lengths = []
+        @regroup.restartable
+        def main():
+            lengths.append(Metre())
+            if join() == 0:
+                forever() if RANK else 1 / 0
+        main()
+        """,
+        restarts=1,
+    ).ends(0)
+    assert restart_modes(job) == ["in-process"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import operator
 import sys
 from typing import Any
@@ -44,7 +45,8 @@ def end_loaders() -> None:
         return
     kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
     objects = gc.get_objects()
-    if kind not in map(type, objects):
+    # Not by `in`, which would run the `__eq__` of a script's metaclass.
+    if not any(map(operator.is_, map(type, objects), itertools.repeat(kind))):
         return
     loaders = (found for found in objects if issubclass(type(found), torch.utils.data.DataLoader))
     owners = {id(vars(loader).get("_iterator")): loader for loader in loaders}

@@ -32,8 +32,10 @@ def _reset_accelerate() -> None:
 def _destroy_engines() -> None:
     """A DeepSpeed engine's hooks on gradients keep it alive, with all its memory."""
     kind = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
-    for found in gc.get_objects() if kind else ():
-        if kind in type(found).__mro__:
+    if kind is None:
+        return
+    for found in gc.get_objects():
+        if issubclass(type(found), kind):
             with contextlib.suppress(Exception):  # The fault may have left it half made.
                 found.destroy()
 
