@@ -43,17 +43,22 @@ def watching() -> Iterator[list[str]]:
 
     class Watching(plain):  # type: ignore[misc,valid-type]
         def __enter__(self) -> None:
-            if threading.get_ident() == thread and not outermost:
-                outermost.append(self)
-                self._before = untraced(Modes)
-            super().__enter__()
+            try:
+                if threading.get_ident() == thread and not outermost:
+                    outermost.append(self)
+                    self._before = untraced(Modes)
+                super().__enter__()
+            except BaseException:  # As from a signal's handler, while another thread has the lock.
+                if self in outermost:
+                    outermost.clear()
+                raise
 
         def __exit__(self, *error: object) -> None:
             super().__exit__(*error)
             if self in outermost:
+                outermost.clear()
                 if untraced(self._before.have_changed):
                     found.append(self._name)
-                outermost.clear()
 
     bootstrap._ModuleLockManager = Watching
     try:
