@@ -1,11 +1,14 @@
 """`regroup drill --compare`: its judging by table, its digests, and real scripts."""
 
+import random
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
+from regroup import Batches
 from regroup.core.drill import comparing
 from regroup.core.drill.faults import Fault
 from regroup.core.drill.trail import UNREADABLE, Note
@@ -96,6 +99,39 @@ def test_digests_name_what_differs_and_nothing_else():
     )
     assert [key for _, key in one if one["part", key] != two["part", key]] == ["groups.0.lr", "z"]
     assert digests({"a": 1}, name="_buckets") == {}
+
+
+class Noise:
+    def __init__(self, own):
+        self.own = own
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.rand(())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_generators_that_batches_keeps_are_compared_only_if_seeded():
+    def note(step, python=0, own=0, of_torch=0):
+        random.seed(python), torch.manual_seed(of_torch)
+        batches = Batches(DataLoader(Noise(random.Random(own)), num_workers=1))
+        next(batches)
+        found = digests(batches.state_dict(), "batches")
+        return Note("0", step, False, tuple(found), "".join(found.values()))
+
+    def judge(before, after):
+        unbroken = comparing.reference({(0, 0): [note(1), note(2)]}, 1, ended=True)
+        struck = {(0, 0): [note(1, **before)], (1, 0): [note(2, **after)]}
+        outcome = comparing.judge(unbroken, struck, None)
+        return outcome.kind, outcome.difference and outcome.difference.keys
+
+    unseeded = {"python": 1, "own": 1}
+    assert judge(unseeded, unseeded) == ("same", None)
+    assert judge({}, {"own": 1}) == ("differs", (("_generators", "batches.dataset.own"),))
+    in_worker = unseeded | {"of_torch": 1}
+    assert judge(unseeded, in_worker) == ("differs", (("batches", "feed.workers.0"),))
 
 
 def test_what_cannot_be_encoded_is_marked_and_raises_nothing():

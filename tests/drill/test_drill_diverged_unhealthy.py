@@ -145,11 +145,15 @@ def test_a_loop_that_ignores_nan_is_skipped_and_an_unfit_node_ends_its_job(jobs)
     script = """
     import regroup
     for step in regroup.State().steps(10**9, directory="kept", on_nan="ignore"):
+        if step == 0:  # No run resumes from the one before.
+            with open("began", "a") as file:
+                file.write("+")
         time.sleep(0.01)
     """
     flags = "--preload=-torch._dynamo --inject diverged:step=1 --inject unhealthy:step=1"
     job, rows = drill(jobs, flags, script)
-    assert "prunes them" in job.err.partition("[1/2]")[0]
+    assert "really runs" in job.err.partition("[1/2]")[0] and not (jobs.folder / "kept").exists()
+    assert (jobs.folder / "began").read_text() == "++"
     assert rows[0][-1] == "skipped" and 'does not apply: the loop has on_nan="ignore"' in job.err
     assert rows[1][1:] == ["unhealthy, this node", "yes", "none", "-", "0", "ended"]
     assert re.search(r"status 1, as it should, with step \d+ on disk", job.err)

@@ -35,8 +35,8 @@ It takes the flags of `regroup run`, for one node. These differ:
   --log-dir DIR           keep each run's output and report there (default: only on failure)"""
 
 _WRITES = (
-    "the script really runs: it trains on from its checkpoints, and writes and prunes them. Press"
-    " Ctrl-C now if you need those, and give it a scratch folder, or use --compare, which does"
+    "the script really runs. regroup's checkpoints go to a scratch folder, but the script's own"
+    " checkpoints and logs do not: press Ctrl-C now if it would overwrite any that you need"
 )
 
 
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         runner = Runner(spec, _spell_flags(found), folder, saves=bool(found.auto_resume_dir))
         unused = flags.ignored(arguments) + flags.replaced(arguments, os.environ)
-        say(*unused, *notices, *[] if comparing else [_WRITES])
+        say(*unused, *notices, _WRITES)
         findings, lines = compare(runner, spec) if comparing else (try_each(runner, spec), [])
         failed = any(finding.failed for finding in findings)
         keep |= failed

@@ -28,7 +28,7 @@ _RESULTS: dict[Result, tuple[str, str]] = {
     "unchecked": ("skipped", "this fault does not apply: {unchecked}"),
     "used-up": (
         "skipped",
-        "the script had too few steps left; if it resumes from the earlier runs' checkpoints, give"
+        "the script had too few steps left; if it resumes from checkpoints of its own, give"
         " it a new folder and --inject {kind}:step=1",
     ),
     "needs-peers": (
@@ -41,7 +41,8 @@ _RESULTS: dict[Result, tuple[str, str]] = {
     "ended-early": (
         "NOT DRILLED",
         "the script ended before the fault, due {after:g} s into training; let it train for"
-        " longer, or give --inject {kind}:after=SECONDS",
+        " longer, or give --inject {kind}:after=SECONDS. If it resumes from checkpoints of its own,"
+        " the earlier runs may have used up its steps",
     ),
     "not-injected": (
         "NOT DRILLED",
@@ -145,7 +146,8 @@ def _steps_done(run: Run) -> str:
     notes = [note for notes in run.trail.values() for note in notes]
     last = max(note.step for note in notes)
     if all(note.restored for note in notes):
-        return "the job did no step" + f"; it resumed from a checkpoint of step {last}" * bool(last)
+        own = f"; it resumed from its own checkpoint of step {last}, so let it begin anew"
+        return "the job did no step" + own * bool(last)
     return f"the job {'ended' if run.report.outcome == 'succeeded' else 'stood'} at step {last}"
 
 

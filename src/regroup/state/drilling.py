@@ -36,6 +36,7 @@ _KEY_DEPTH = 3  # As in `param_groups.0.lr`. What lies deeper shares a digest.
 _NUMBERED_ITEMS = 64
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _TIMINGS = ("_runtime", "_per_second", "_preparation_time")  # In the logs of transformers.
+_SEEDED_IN_WORKERS = ("python", "numpy", "torch")  # By a DataLoader, from the generator of torch.
 
 
 class Drill:
@@ -62,7 +63,7 @@ class Drill:
 
     def directory(self, path: Path | None) -> Path | None:
         """Where the checkpoints go that the script wants in `path`."""
-        if path is None or not (self._orders and self._orders.compare):
+        if path is None or self._orders is None:
             return path
         if path.is_relative_to(self._folder):
             return path
@@ -124,11 +125,11 @@ def digests_of(parts: Sequence[Part]) -> dict[trail.Key, str]:
 
 def _digests_of_part(part: Part) -> dict[trail.Key, str]:
     # A sum, since the order in a dict or a set may change from one process to the next.
-    sums: Counter[tree.Path] = Counter()
+    sums: Counter[trail.Key] = Counter()
     unreadable = set()
     depth = 1 if part.name == trail.GENERATORS else _KEY_DEPTH
-    for key, path, value in _leaves(part.state(), (), (), depth):
-        if part.name == trail.TRAINER and _is_incidental(path):
+    for named, path, value in _leaves(part.state(), (), (), depth):
+        if not (key := _key_of(part.name, named, path)):
             continue
         try:
             sums[key] += _digest(value, (part.name, *path))
@@ -138,11 +139,26 @@ def _digests_of_part(part: Part) -> dict[trail.Key, str]:
             sums[key] += 0
             unreadable.add(key)
     return {
-        (part.name, one_line(".".join(map(str, key)))): (
-            trail.UNREADABLE if key in unreadable else f"{total % 2**64:016x}"
-        )
+        key: trail.UNREADABLE if key in unreadable else f"{total % 2**64:016x}"
         for key, total in sums.items()
     }
+
+
+def _key_of(part: str, named: tree.Path, path: tree.Path) -> trail.Key | None:
+    """None for a value that is not compared.
+
+    `Batches` keeps generators too, and any may be unseeded. Its loader's own go with the global
+    ones, so the same rule holds for them. Its records of their earlier states are left out.
+    """
+    if part == trail.TRAINER and _is_incidental(path):
+        return None
+    match path:
+        case (*_, "feed", "seeding" | "born", _):
+            return None
+        case (*_, "feed", "generators", name) | (*_, "feed", "workers", _, 0, name):
+            if name not in _SEEDED_IN_WORKERS:
+                return trail.GENERATORS, one_line(f"{part}.{name}")
+    return part, one_line(".".join(map(str, named)))
 
 
 def _is_incidental(path: tree.Path) -> bool:
