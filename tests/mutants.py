@@ -502,6 +502,12 @@ MUTANTS = [
         "[*actions, ",
     ),
     (
+        "an error that comes after an eviction is not shown",
+        "last_words.py",
+        "if shown.attempt != node.attempt:",
+        "if True:",
+    ),
+    (
         "an orphan succeeds without its last checkpoint",
         "member/leaving.py",
         'if end.outcome == "succeeded" and any(',

@@ -63,6 +63,17 @@ def on_attempt_over(shown: Shown, node: Node, over: p.AttemptOver) -> tuple[Show
 
 def on_eviction(shown: Shown, node: Node) -> tuple[Shown, list[Say]]:
     """The report is the job's, which goes on, so only the console has them."""
+    before = _summaries(shown, node)
+    if before is None:
+        return shown, []
+    unshown = _unshown(shown, node)
+    return Shown(node.attempt, (*before, *(one.summary for one in unshown))), _lines(unshown)
+
+
+def on_available(shown: Shown, node: Node) -> tuple[Shown, list[Say]]:
+    """After an eviction, again once its ranks have gone: an error may have been on its way."""
+    if shown.attempt != node.attempt:
+        return shown, []
     return Shown(node.attempt), _lines(_unshown(shown, node))
 
 
@@ -102,9 +113,13 @@ def _failed(node: Node) -> list[RankEvidence]:
     ]
 
 
+def _summaries(shown: Shown, node: Node) -> tuple[str, ...] | None:
+    return shown.summaries if shown.attempt == node.attempt else ()
+
+
 def _unshown(shown: Shown, node: Node) -> list[Incident]:
     """One for each different failure, the likeliest cause first."""
-    summaries = shown.summaries if shown.attempt == node.attempt else ()
+    summaries = _summaries(shown, node)
     if summaries is None:
         return []
     failed, found = _failed(node), list[Incident]()

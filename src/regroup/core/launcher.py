@@ -115,6 +115,9 @@ class Launcher:
         elif isinstance(item, e.Evicted):
             self.shown, said = last_words.on_eviction(self.shown, self.node)
             outputs += said
+        elif isinstance(item, e.Available):
+            self.shown, said = last_words.on_available(self.shown, self.node)
+            outputs += said
         tick = isinstance(item, e.Tick)
         for_progress, for_snapshots, for_node, for_membership = _hearers(item.__class__)
         if isinstance(item, e.FromWorker) and isinstance(item.message, Progress):

@@ -3,8 +3,11 @@
 import pytest
 from simulator.cluster import Cluster
 
+from regroup.core import events as e
 from regroup.core.actions import Show
+from regroup.core.diagnosis.evidence import Diagnostics, Raised
 from regroup.core.node.state import Failed
+from regroup.core.wire import messages as m
 from regroup.core.wire import protocol as p
 from regroup.core.wire import rendezvous as r
 
@@ -54,3 +57,19 @@ def test_an_error_that_has_had_its_verdict_is_not_shown_again():
     cluster, machine = failing(budget=0)
     cluster.wait_for(lambda: machine.status == 1)
     assert len(verdicts(cluster, machine)) == 1 and not cluster.said("no verdict has shown")
+
+
+def test_an_error_that_is_on_its_way_when_the_node_is_dropped_is_shown_once():
+    cluster = Cluster(1, 2, 2, steps=1000)
+    cluster.wait_for(lambda: cluster.checkpoints)
+    machine = cluster.machines[1]
+    node = machine.launcher.node
+    cluster.pause_machine(machine, 20)
+    cluster.wait_for(lambda: machine.launcher.node.evicted)
+    raised = Raised("ValueError: late", "the traceback", at=cluster.clock.now)
+    said = Diagnostics(own=True, raised=raised, ended_at=cluster.clock.now, status=1)
+    machine.handle(e.FromWorker(node.ranks[0].worker, m.Reported(said)))
+    cluster.wait_for(lambda: not machine.launcher.node.evicted)
+    cluster.stop(machine), cluster.wait_for(lambda: not machine.alive)
+    [line] = cluster.said("no verdict has shown")
+    assert line.endswith("ValueError: late")
