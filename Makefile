@@ -15,8 +15,8 @@ OLDER_LIBRARIES := transformers==4.51.3 accelerate==1.6.0 lightning==2.2.5 \
 OF_TRAINERS := $(addprefix tests/integrations/test_,trainer_setups.py torn_checkpoints.py lightning.py)
 # Real cards if there are any, and else the stand-in.
 ON_GPUS := $(if $(wildcard /dev/nvidia[0-9]*),,tests/nccl/standin/fakegpu.py $(CUDA_BIN)/python --)
-# By default one worker may be dealt minutes more than the other.
-PARALLEL := --numprocesses 2 --dist worksteal
+# For two cores, since tests often wait. By default one worker may be dealt minutes more than another.
+PARALLEL := --numprocesses 3 --dist worksteal
 
 .PHONY: demo test test-quick test-torch test-newer-torch test-older-libraries standin test-nccl gpu-check mutants lint bench soak soak-faults
 
