@@ -472,6 +472,24 @@ MUTANTS = [
         "",
     ),
     (
+        "a late vote writes the step that a rollback gives up",
+        "snapshot/coordinating.py",
+        "if snapshots.abandoned and snapshots.cleared:",
+        "if False:",
+    ),
+    (
+        "a rollback trusts an answer from before its request",
+        "job/intervening.py",
+        "not (waiting.settle and waiting.settle.rollback)",
+        "not waiting.settle",
+    ),
+    (
+        "a node that leaves writes the step that a rollback gave up",
+        "job/starting.py",
+        "bool(at_risk) and not abandoned",
+        "bool(at_risk)",
+    ),
+    (
         "a stop in a rollback writes the abandoned step",
         "snapshot/salvage.py",
         "    if snapshots.abandoned:\n        return snapshots, [Say(",

@@ -104,10 +104,9 @@ def between_attempts(
     if not is_pending(one):
         return leader, []
     if not one.rolling_back:  # A write that is under way has to be over first.
-        settle = waiting.settle is None and attempt.present
-        return decided(
-            leader, now, p.Settle(attempt.number, False) if settle else i.RollBack(request.id)
-        )
+        if attempt.present and not (waiting.settle and waiting.settle.rollback):
+            return decided(leader, now, p.Settle(attempt.number, False, rollback=True))
+        return decided(leader, now, i.RollBack(request.id))
     outcome = leader.facts.set_aside
     if outcome is None or outcome.id != request.id:
         here = one.node in leader.job.roster

@@ -166,7 +166,9 @@ def _let_leave(leader: Leader, waiting: Waiting, kept: Mapping[str, Kept]) -> li
         and 1 < len(attempt.assignments) == len(attempt.present)
     ):
         return [p.Settle(attempt.number, save=False, replicate=wanted)]
-    if settle := _settle(leader, waiting, save=bool(at_risk)):
+    outcome = job.intervening.rolled_back if job.intervening else None
+    abandoned = outcome is not None and not outcome.error  # Its step would be written too.
+    if settle := _settle(leader, waiting, save=bool(at_risk) and not abandoned):
         return [settle]
     saved = {state for state, one in finishing.checkpoints(leader).items() if not one.error}
     lost = (one for state, one in at_risk.items() if state not in saved and one.loop.left != "end")

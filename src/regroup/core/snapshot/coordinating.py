@@ -16,6 +16,7 @@ from regroup.core.wire import protocol as p
 from regroup.core.wire.peers import (
     AskRoom,
     Bundle,
+    Flush,
     FromRanks,
     Gone,
     Replicate,
@@ -49,6 +50,9 @@ def deadline(snapshots: Snapshots) -> float:
 
 def hear(snapshots: Snapshots, state: str, events: Events, now: float) -> Step:
     """With no State, they are about all of them."""
+    if snapshots.abandoned and snapshots.cleared:
+        # The node may have answered Settle, and then the rollback waits for no further write.
+        events = [one for one in events if not _may_start_write(one)]
     outputs: list[Output] = []
     questions = [one for one in events if isinstance(one, FromRanks) and _says(one, Identity)]
     gone = [rank for one in events if isinstance(one, Gone) for rank in one.ranks]
@@ -72,6 +76,11 @@ def hear_bundle(snapshots: Snapshots, bundle: Bundle, now: float) -> Step:
             snapshots, more = hear(snapshots, state, [said for _, said in items], now)
             outputs += more
     return snapshots, outputs
+
+
+def _may_start_write(event: coordinator.Event) -> bool:
+    """Other than at the leader's word: a rank's message, or a scheduler's warning."""
+    return isinstance(event, FromRanks) or (isinstance(event, Flush) and event.announce)
 
 
 def _says(event: coordinator.Event, kind: type) -> bool:

@@ -14,7 +14,7 @@ from regroup.core.wire.progress import Account, Idle, Progressed, Spent, Straggl
 from regroup.core.wire.record import Record
 from regroup.core.wire.snapshots import Checkpoint, Resume, Saves, Whole
 
-VERSION = 10  # Nodes refuse each other unless theirs are equal. Raise it with any record's change.
+VERSION = 11  # Nodes refuse each other unless theirs are equal. Raise it with any record's change.
 
 Outcome = Literal["running", "succeeded", "failed", "stopped"]
 Purpose = Literal["verdict", "hang", "status"]
@@ -110,6 +110,7 @@ class Settled(Record, frozen=True, tag="fact.settled"):
     salvage: bool = False
     checkpoints: Mapping[str, Checkpoint] = {}  # By State: those that it was to commit.
     replicated: frozenset[str] | None = None  # If asked: the States whose replicas it now has.
+    rollback: bool = False
 
 
 class Note(Record, frozen=True, tag="fact.note"):
@@ -278,17 +279,24 @@ class Settle(Record, frozen=True, tag="decision.settle"):
     present: frozenset[str] = frozenset()  # and the nodes that are left to do it.
     replicate: Mapping[str, Whole] = {}  # Those to replicate, each into the buffer that it names.
     last: bool = False  # No attempt follows.
+    rollback: bool = False  # One follows, so an answer from before its request will not do.
 
 
 def answer_to(settle: Settle) -> Settled:
     """With nothing done yet."""
     replicated = frozenset[str]() if settle.replicate else None
-    return Settled(settle.attempt, settle.save, bool(settle.salvage), replicated=replicated)
+    salvage = bool(settle.salvage)
+    return Settled(settle.attempt, settle.save, salvage, {}, replicated, settle.rollback)
 
 
 def answers(settled: Settled, settle: Settle) -> bool:
-    asked = settle.save, bool(settle.salvage), bool(settle.replicate)
-    return (settled.save, settled.salvage, settled.replicated is not None) == asked
+    asked = settle.save, bool(settle.salvage), bool(settle.replicate), settle.rollback
+    return (
+        settled.save,
+        settled.salvage,
+        settled.replicated is not None,
+        settled.rollback,
+    ) == asked
 
 
 class Replicated(Record, frozen=True, tag="decision.replicated"):
