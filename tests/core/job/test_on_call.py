@@ -114,6 +114,18 @@ def test_an_unfit_host_of_the_store_stays_if_the_job_can_go_on(nodes):
     assert nodes == 2 or hosts(cluster) == [2, 1]
 
 
+def test_an_unfit_node_that_is_dropped_for_its_silence_and_wakes_at_the_end_exits_with_1():
+    cluster = training(1, 1, 2, steps=8)
+    unfit = cluster.machines[0]
+    cluster.break_machine(unfit)
+    cluster.wait_for(lambda: cluster.on_call.unfit)
+    cluster.pause_machine(unfit, 14.0)
+    cluster.run_out()
+    assert [one.is_lost for one in cluster.backend.decisions(p.Dropped)] == [True]
+    assert unfit.launcher.report.outcome == "succeeded"
+    assert [one.status for one in cluster.machines] == [1, 0]
+
+
 @pytest.mark.parametrize("settings", [{}, {"restartable": True}, {"sharded": True, "nproc": 2}])
 def test_a_restart_on_purpose_loses_no_step_and_keeps_no_process(settings):
     cluster = training(2, 2, 2, budget=0, **settings)

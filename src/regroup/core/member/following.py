@@ -109,9 +109,9 @@ def _follow(membership: Membership, decision: p.Decision, now: float) -> Step:
             return membership.posting(standing=tuple(others)), []
         case p.Noted(note=note):
             return membership.posting(standing=tuple(f for f in standing if f != note)), []
+        case p.Unfit() if decision.node == name:
+            return replace(membership, unfit=True), []
         case p.Finish():
-            if name in membership.job.unfit:  # Whatever has become of the job.
-                decision = replace(decision, status=decision.status or 1)
             return leaving.retiring(membership, decision, now), []
     return membership, []
 

@@ -106,7 +106,8 @@ def retire(membership: Membership, now: float) -> Step:
         return membership, []
     cut_off = isinstance(membership.client, Offline) or membership.complaint
     if membership.cluster.alone or cut_off or now >= phase.exit_at:
-        return replace(membership, client=Offline(math.inf)), [Exit(phase.end.status)]
+        status = phase.end.status or int(membership.unfit)  # Whatever has become of the job.
+        return replace(membership, client=Offline(math.inf)), [Exit(status)]
     if now < phase.retire_at:
         return membership, []
     clear = isinstance(job.phase, Over) and job.lead.node == membership.name

@@ -168,6 +168,7 @@ class Membership(Record, frozen=True):
     connections: int = 0
     complaint: str = ""  # The client's last.
     unwritable: bool = False
+    unfit: bool = False  # The log has said so, under this name or an earlier one.
     lease: Lease = Lease()
     outage: Outage = Outage()
     stopping: Stopping | None = None
