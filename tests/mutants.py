@@ -99,6 +99,18 @@ MUTANTS = [
         "    fitness: p.Fitness | None = p.Fitness()",
     ),
     (
+        "an unfit node exits with the job's 0",
+        "member/leaving.py",
+        "phase.end.status or int(membership.unfit)",
+        "phase.end.status",
+    ),
+    (
+        "a checkpoint that was missed once counts as redone",
+        "progress/accounting.py",
+        "reached = goals.pop().steps",
+        "reached = {}",
+    ),
+    (
         "an unfit host of the store takes ranks",
         "job/state.py",
         "out = self.unfit.union(self.leaving)",

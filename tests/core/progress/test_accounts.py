@@ -122,6 +122,22 @@ def test_incidents_that_come_before_training_is_back_share_one_loss():
     assert job.time == {"total": 18, "useful": 11, "redone": 7}
 
 
+@pytest.mark.parametrize(("first", "count"), [(0, 0), (5, 0), (5, 2)])
+@pytest.mark.parametrize("left", [0, 3])
+def test_steps_are_kept_if_one_attempt_misses_their_checkpoint_and_the_next_finds_it(
+    first, count, left
+):
+    job = Job()
+    for begin, steps in ((0, 10), (first, count)):
+        job.begin(begin)
+        job.steps(steps)
+        job.crash()
+    job.begin(10)
+    job.steps(left)
+    job.end()
+    assert (job.report.time.useful_s, job.report.time.redone_s) == (10 + left, count)
+
+
 def test_a_finished_loop_that_is_trained_again_is_redone():
     job = Job()
     for steps in (3, 10):

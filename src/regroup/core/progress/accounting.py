@@ -78,15 +78,22 @@ def _backwards(report: "Report") -> Iterator[_Attempt]:
     """Which of an attempt's steps were kept shows only in where later States have resumed."""
     incidents = {one.attempt: one for one in report.incidents if has_ended_attempt(one)}
     later: dict[str, Stretch] = {}
+    goals = [Goal()]  # What was reached before each.
+    for span in report.timeline[:-1]:
+        goals.append(with_loops(goals[-1], span.spent.stretches if span.spent else (), False))
     for span in reversed(report.timeline):
+        reached = goals.pop().steps
         spent, incident = span.spent or Spent(), incidents.get(span.attempt)
         if not spent.final and span.ended_at is not None:  # All of its nodes are lost.
             ended_at = min((incident and incident.at) or math.inf, span.ended_at)
             spent = replace(spent, ended_s=max(spent.ended_s, ended_at - span.started_at))
-        spent = _with_untold(spent, later)
+        spent = _with_untold(spent, later, reached)
         redone_s, beyond = 0.0, dict(later)
         for stretch in reversed(spent.stretches):
             after = later.get(stretch.loop)
+            if after and stretch.last < after.first <= reached.get(stretch.loop, 0):
+                redone_s += stretch.seconds  # The job has gone on from an earlier attempt's work.
+                continue
             undoes = after if after and goes_back_on(after, stretch) else beyond.get(stretch.loop)
             redone_s += stretch.seconds * _undone(stretch, undoes)
             if stretch.loop and (after is None or stretch.first < min(stretch.last, after.first)):
@@ -100,8 +107,11 @@ def _undone(stretch: Stretch, after: Stretch | None) -> float:
     return min((stretch.last - after.first) / max(stretch.last - stretch.first, 1), 1.0)
 
 
-def _with_untold(spent: Spent, later: Mapping[str, Stretch]) -> Spent:
-    """The next attempt has resumed from steps that this one did not live to tell of."""
+def _with_untold(spent: Spent, later: Mapping[str, Stretch], reached: Mapping[str, int]) -> Spent:
+    """The next attempt has resumed from steps that this one did not live to tell of.
+
+    If it had no time for them and an earlier attempt has `reached` them, they are that one's.
+    """
     if not spent.stretches or spent.progress_s is None:
         return spent
     own = spent.stretches[-1]
@@ -109,9 +119,11 @@ def _with_untold(spent: Spent, later: Mapping[str, Stretch]) -> Spent:
     if after is None or after.first <= own.last:
         return spent
     known = max(own, after, key=lambda one: one.last - one.first)
-    untold_s = (after.first - own.last) * known.seconds / max(known.last - known.first, 1)
+    needed_s = (after.first - own.last) * known.seconds / max(known.last - known.first, 1)
     most_s = config.MAX_SAMPLE_GAP_S if spent.final else math.inf
-    untold_s = max(min(untold_s, most_s, spent.ended_s - spent.progress_s), 0.0)
+    untold_s = max(min(needed_s, most_s, spent.ended_s - spent.progress_s), 0.0)
+    if after.first <= reached.get(own.loop, 0) and not 0 < needed_s <= untold_s:
+        return spent
     longer = replace(own, last=after.first, seconds=own.seconds + untold_s)
     stretches = (*spent.stretches[:-1], longer)
     return replace(spent, stretches=stretches, progress_s=spent.progress_s + untold_s)
