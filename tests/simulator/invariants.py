@@ -20,6 +20,7 @@ class Invariants(SnapshotInvariants):
         self.term = self.restarts = 0
         self.job, self.over = Job(), False
         self.first_steps, self.resumes = {}, []
+        self.back_at_bad_batch = set()  # Attempts that begin before it, with the job past it.
         self.early_drops, self.wrong_drops = {}, 0
         self.drops, self.steps_without_lease = {}, 0
         self.left = set()
@@ -129,6 +130,10 @@ class Invariants(SnapshotInvariants):
         step = self.first_steps.setdefault((script.attempt, script.fold), script.step)
         assert step == script.step, "ranks resume from different steps"
         self.cluster.on_call.began(script)
+        bad = self.cluster.bad_batch
+        if self.past_bad_batch and script.fold == bad[0] and step <= bad[1]:
+            self.back_at_bad_batch.add(script.attempt)
+            self.past_bad_batch = False
         if script.rank == 0 and step:
             self.resumes.append((script.attempt, step, script.machine.host))
 
@@ -191,9 +196,10 @@ class Invariants(SnapshotInvariants):
         divergences = [one.divergence for one in report.incidents if one.divergence]
         if cluster.bad_batch and not cluster.troubled:
             bad = [one for one in divergences if one.step == cluster.bad_batch[1] + 1]
-            # A rollback to before the batch meets it anew.
-            backs = cluster.on_call.rolled_back.values()
-            meetings = 1 + sum(back.from_step <= cluster.bad_batch[1] for back in backs)
+            # A rollback to before the batch meets it anew, as does a loop that has lost its steps.
+            backs = cluster.on_call.rolled_back.items()
+            anew = {attempt for attempt, back in backs if back.from_step <= cluster.bad_batch[1]}
+            meetings = 1 + len(anew | self.back_at_bad_batch)
             assert len(bad) <= 2 * meetings + cluster.spoils, (
                 "a divergence that repeats is tried again"
             )

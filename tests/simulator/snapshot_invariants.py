@@ -19,11 +19,13 @@ class SnapshotInvariants:
         # By attempt and State: what it began with, or the last that all ranks voted for.
         self.newest = {}
         self.ends = 0  # Of ranks' loops.
+        self.past_bad_batch = False  # By a finite snapshot, and no attempt has gone back since.
         self.spoiled, self.dropped, self.folds = set(), set(), {}
         # By attempt and node: what its ranks have been told is whole.
         self.told = defaultdict(list)
         self.in_time = set()  # Snapshots that were whole before the next attempt began.
         self.copies = defaultdict(set)  # By attempt and snapshot: the ranks that have a replica.
+        self.copiers = defaultdict(set)  # Likewise: the nodes that have begun the latest try.
         self.safe = {}  # By attempt and State: the newest of which all have.
         self.safe_before = {}
         self.known_safe = defaultdict(list)  # By attempt and node: those after which it went on.
@@ -73,6 +75,11 @@ class SnapshotInvariants:
 
     def copying(self, machine, transfer):
         name = transfer.shares[0][0].name
+        if not machine.launcher.snapshots.cleared:
+            key = machine.attempt, name
+            if machine in self.copiers[key]:  # After a failure all copy again, over what they have.
+                self.copiers[key], self.copies[key] = set(), set()
+            self.copiers[key].add(machine)
         if (safe := self.safe.get((machine.attempt, name.state))) and age(safe) < age(name):
             self.known_safe[machine.attempt, machine.name].append(safe)
 
@@ -113,6 +120,8 @@ class SnapshotInvariants:
             self.newest[name.attempt, name.state] = name
             if script.run is self.cluster.runs[-1]:
                 self.in_time.add(name)
+                if bad := self.cluster.bad_batch:
+                    self.past_bad_batch |= script.fold == bad[0] and name.step > bad[1]
 
     def granted(self, script, grant):
         if whole := grant.whole:

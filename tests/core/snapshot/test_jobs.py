@@ -38,6 +38,16 @@ def test_one_that_comes_back_ends_the_job_or_is_skipped(on_nan, outcome):
     assert report.last_checkpoints[0].step == (6 if on_nan == "skip" else 3)
 
 
+def test_a_loop_that_goes_back_to_before_a_skipped_batch_meets_it_anew():
+    cluster = Cluster(folds=2, steps=4, bad_batch=(0, 3), on_nan="skip")
+    cluster.wait_for(lambda: (b"ckpt/1", 2) in cluster.checkpoints)
+    cluster.checkpoints.remove((b"ckpt/0", 4))  # The first loop's memory has been given back.
+    cluster.kill_rank(cluster.machines[0])
+    report = ended(cluster)
+    repeats = [one.divergence.repeats for one in report.incidents if one.divergence]
+    assert report.outcome == "succeeded" and repeats == [None, True, None, True]
+
+
 def test_a_write_is_tried_again():
     cluster, machine = at_step(5, budget=0, save_every=9)
     cluster.fill_disk(machine, 2)

@@ -106,6 +106,21 @@ def test_with_too_little_memory_it_says_so_and_goes_back_to_the_disk():
     assert [source for source, _ in resumed(cluster)] == ["disk"]
 
 
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_copy_that_is_made_again_counts_only_once_every_node_has_made_it_again(crashes):
+    cluster = sharded(2, 2, 3, copy_s=0.05, step_s=10, steps=4)
+    first, second, _ = cluster.machines
+    cluster.spoil_copy(first)
+    cluster.wait_for(lambda: cluster.said("step 3 is not replicated"))
+    cluster.freeze_launcher(second, 1.5)  # It has a good copy, and is late to overwrite it.
+    cluster.wait_for(lambda: "half copied" in second.buffers.values())
+    assert "half copied" not in first.buffers.values()
+    assert first.launcher.snapshots.safe_step == 2
+    crashes and cluster.crash(first)
+    assert resumed(cluster) == [("memory", 2)] * crashes
+    assert bool(cluster.said("step 3 is replicated again")) != crashes
+
+
 def test_a_copy_that_fails_is_said_once_and_made_again():
     cluster = sharded(2, 2, 2, copy_s=0.05, steps=30)
     cluster.spoil_copy(cluster.machines[1]), cluster.spoil_copy(cluster.machines[1])
