@@ -556,6 +556,12 @@ MUTANTS = [
         "batch, tuple(decisions)",
     ),
     (
+        "a drained node's checkpoint is not waited for",
+        "snapshot/resume.py",
+        "else saved.get(state))",
+        "else None)",
+    ),
+    (
         "a spare vouches for a checkpoint that it has not heard of",
         "job/finishing.py",
         "if not attempt.saved:",

@@ -98,7 +98,8 @@ class OnCall:
         if self.stopped_at and undisturbed and cluster.folds == 1:
             attempt, step = self.stopped_at
             next_one = script.attempt == attempt + 1 and not back
-            assert script.step >= step or not next_one, "a restart on purpose loses a step"
+            kept = script.step >= step or step in script.run.unreadable
+            assert kept or not next_one, "a restart on purpose loses a step"
 
     def at_the_end(self, report):
         cluster = self.cluster

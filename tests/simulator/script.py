@@ -90,6 +90,7 @@ class Script(Process):
             self.worker.raises(f"StateError: {named.refusal}", repeats=True)
             return
         self.state, self.earlier = named.state, named.divergence
+        self.handed_on = named.handed_on
         opened = w.Open(1, self.directory, timed_saves=False, on_nan=self.cluster.on_nan)
         self.say(opened, lambda grant: self.after(self.clock.delay(), self.restore, grant))
 
@@ -114,7 +115,7 @@ class Script(Process):
         else:
             least = whole.name.step + 1 if whole else 0
             listed = [step for step in self.cluster.listing(self.directory) if step >= least]
-            self.look(grant, agreement.Search(), listed)
+            self.look(grant, agreement.begin(self.directory, least, listed, self.handed_on), listed)
 
     def look(self, grant, search, listed):
         """Each rank may have yet to see the newest checkpoint, or fail to read any."""
@@ -129,6 +130,8 @@ class Script(Process):
 
         step = search.step_among(listed)
         fails = step >= 0 and self.clock.chance.random() < self.cluster.read_errors
+        if fails:
+            self.run.unreadable.add(step)
         self.say(w.Finding(step, damage="EIO" * fails, unreadable=fails), agreed)
 
     def begin(self, grant, step):
@@ -234,6 +237,7 @@ class Run:
         self.size = nodes[-1].ranks.stop
         self.waiting, self.is_broken = {}, False
         self.directories = set()  # Those in which its ranks have begun.
+        self.unreadable = set()  # The steps of checkpoints that a rank has failed to read.
         done = cluster.done if cluster.skips_done else ()
         self.folds = [fold for fold in range(cluster.folds) if fold not in done]
 

@@ -15,9 +15,9 @@ import regroup
 from regroup.core import config
 from regroup.core.errors import StateError
 from regroup.core.snapshot.generations import Token
-from regroup.core.wire.snapshots import Retention
+from regroup.core.wire.snapshots import Checkpoint, Retention
 from regroup.process import generations, lock, storage
-from regroup.state.checkpoint import listing, rollback, writing
+from regroup.state.checkpoint import choosing, listing, rollback, writing
 from regroup.torch_compat import flag
 
 
@@ -83,6 +83,16 @@ def test_on_mountpoint_a_second_job_resumes_from_large_files(tmp_path, monkeypat
     assert (trained(tmp_path, 5, steps) == 5).all() and steps == [0, 1, 2, 3, 4]
     assert sorted(os.listdir(tmp_path)) == [".regroup.lock", "step-00000004", "step-00000005"]
     assert not list(tmp_path.glob("*/.committing*"))
+
+
+def test_a_checkpoint_that_was_handed_on_is_read_though_it_is_not_listed(tmp_path, monkeypatch):
+    trained(tmp_path, 3, [])
+    names_in, handed_on = storage.names_in, Checkpoint(3, str(tmp_path))
+    monkeypatch.setattr(storage, "names_in", lambda at: names_in(at) - {listing.name_of(3)})
+    assert choosing.newest(tmp_path, 0, None).step == 2
+    assert choosing.newest(tmp_path, 0, None, handed_on=handed_on).step == 3
+    assert choosing.newest(tmp_path, 4, None, handed_on=handed_on) is None
+    assert choosing.newest(tmp_path, 0, None, handed_on=Checkpoint(3, "other")).step == 2
 
 
 def test_storage_that_cannot_delete_is_refused_before_the_first_step(tmp_path, monkeypatch):

@@ -46,7 +46,7 @@ class _Writing(NamedTuple):
 
 
 class Alone:
-    divergence = reached = back_to = None  # Nothing outlives this process to tell of them.
+    divergence = reached = back_to = handed_on = None  # Nothing outlives this process to tell.
     rolled_back = False
 
     def __init__(self, parts: Parts, rank: int, ranks: int) -> None:

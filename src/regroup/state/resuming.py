@@ -36,7 +36,8 @@ def choose(sink: Sink, in_memory: Snapshot | None, directory: Path | None, step:
     snapshot, folder = in_memory, None
     if directory and (in_memory is None or in_memory.outdated):
         least = max(step, in_memory.step + 1 if in_memory else 0)
-        if newer := choosing.newest(directory, least, sink.agree, in_memory is not None):
+        newer = choosing.newest(directory, least, sink.agree, in_memory is not None, sink.handed_on)
+        if newer:
             snapshot, folder = newer, listing.folder_of(directory, newer.step)
     if sink.back_to:
         directories.check_rollback(sink.back_to, directory, snapshot.step if snapshot else None)

@@ -47,6 +47,7 @@ class Supervised:
         named = self._ask_name(mine, replaced)
         self.divergence = named.divergence
         self.back_to, self.rolled_back = named.back_to, named.rolled_back
+        self.handed_on = named.handed_on
         self.reached = named.lost_step  # The most steps that an earlier attempt had done.
         self.length: int | None = None  # Of the epoch, in steps.
         self._loops = 0

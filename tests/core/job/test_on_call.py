@@ -240,6 +240,15 @@ def test_a_node_that_alone_holds_the_state_leaves_only_with_a_checkpoint(directo
     assert directory or "give the loop a directory" in text
 
 
+@pytest.mark.parametrize("save_every", [1, 1000])
+def test_a_drained_nodes_checkpoint_is_found_before_any_listing_shows_it(save_every):
+    cluster = training(1, 1, 2, save_every=save_every)
+    listing = cluster.listing
+    cluster.listing = lambda directory: listing(directory)[:-1]
+    assert answer(cluster, cluster.drain(cluster.machines[0]))[0] == 0
+    assert resumed_at(cluster, 1) == cluster.on_call.stopped_at[1]
+
+
 def test_a_straggler_is_swapped_once_and_only_on_request():
     def straggle(cluster):
         for _ in range(14):

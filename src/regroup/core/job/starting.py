@@ -110,7 +110,8 @@ def _start(
     dismiss = (reload and parked) or not restart_mode.parked_can_resume(last, cleared, nodes)
     if dismiss and (settle := _settle(leader, waiting, save=False)):
         return decided(leader, now, settle)
-    saved = {state for state, one in finishing.checkpoints(leader).items() if not one.error}
+    saved = {state: one for state, one in finishing.checkpoints(leader).items() if not one.error}
+    usable, stranded = resume.handed_on(usable, saved), resume.handed_on(stranded, saved)
     remarks = [
         resume.going_back(kept[state], one, job.roster)
         for state, one in chosen.items()

@@ -8,14 +8,15 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
+from regroup.core.snapshot import saving
 from regroup.core.wire.record import Record
-from regroup.core.wire.snapshots import Agreed, Finding
+from regroup.core.wire.snapshots import Agreed, Checkpoint, Finding
 
 
 class Search(Record, frozen=True):
     """Where to look next."""
 
-    at: int | None = None  # Another rank has seen this step.
+    at: int | None = None  # Another rank has seen this step, or a node has handed it on.
     damaged: tuple[Finding, ...] = ()  # Newest first.
 
     def step_among(self, listed: Sequence[int]) -> int:
@@ -23,6 +24,15 @@ class Search(Record, frozen=True):
             return self.at
         older = (step for step in listed if not self.damaged or step < self.damaged[-1].step)
         return max(older, default=-1)
+
+
+def begin(
+    directory: bytes, least: int, listed: Sequence[int], handed_on: Checkpoint | None
+) -> Search:
+    """What another node has just written may be in no rank's listing yet."""
+    if handed_on is None or handed_on.directory != saving.shown(directory):
+        return Search()
+    return Search(handed_on.step if handed_on.step > max(listed, default=least - 1) else None)
 
 
 def combine(findings: Collection[Finding]) -> Agreed:

@@ -104,6 +104,7 @@ def _name(snapshots: Snapshots) -> Step:
                     lost_step=lost_step,
                     divergence=kept.divergence,
                     back_to=kept.back_to,
+                    handed_on=kept.handed_on,
                     rolled_back=kept.loop.rolled_back,
                 )
             named[mine.order] = found

@@ -11,7 +11,16 @@ from typing import NamedTuple
 from regroup.core.diagnosis.incident import Divergence
 from regroup.core.job.assigning import Assignment, Assignments, index_of, world_size
 from regroup.core.wire.record import Record
-from regroup.core.wire.snapshots import BackTo, BufferId, Identity, Left, Remote, Salvage, Whole
+from regroup.core.wire.snapshots import (
+    BackTo,
+    BufferId,
+    Checkpoint,
+    Identity,
+    Left,
+    Remote,
+    Salvage,
+    Whole,
+)
 
 
 class Loop(Record, frozen=True):
@@ -34,6 +43,7 @@ class Kept(Record, frozen=True):
     lost: frozenset[str] = frozenset()  # Those of its nodes that were gone as an attempt began.
     damage: str = ""  # Why a rank could not restore it.
     back_to: BackTo | None = None  # It is given up for this checkpoint, as the user has asked.
+    handed_on: Checkpoint | None = None  # What nodes have written as they left, for this attempt.
 
     @property
     def safe(self) -> "Kept | None":

@@ -20,7 +20,7 @@ from regroup.core.snapshot import divergence, placement
 from regroup.core.snapshot.placement import Kept
 from regroup.core.text import counted
 from regroup.core.wire.protocol import Cleared
-from regroup.core.wire.snapshots import Resume, Whole
+from regroup.core.wire.snapshots import Checkpoint, Resume, Whole
 
 _SURENESS = ("", "break", "end")
 
@@ -88,6 +88,14 @@ def choose(kept: Kept, nodes: Assignments, present: Collection[str]) -> Kept | N
         if not one.damage and has_first and (len(held) == len(old) or not all_needed):
             return replace(one, lost=frozenset(n.name for n in old if n.name not in present))
     return None
+
+
+def handed_on(kept: Mapping[str, Kept], saved: Mapping[str, Checkpoint]) -> dict[str, Kept]:
+    """Each with the checkpoint that its ranks wait for. A script may delete a finished loop's."""
+    return {
+        state: replace(one, handed_on=None if one.loop.left == "end" else saved.get(state))
+        for state, one in kept.items()
+    }
 
 
 def can_change_size(whole: Whole) -> bool:

@@ -142,6 +142,7 @@ class Named(Record, frozen=True, tag="answer.named"):
     divergence: Divergence | None = None  # One that it has yet to get past.
     back_to: BackTo | None = None
     rolled_back: bool = False  # Now or earlier in this job.
+    handed_on: "Checkpoint | None" = None  # By a node that has left. It may be yet to show.
 
 
 class Finding(Record, frozen=True, tag="rank.finding"):

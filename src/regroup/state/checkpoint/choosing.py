@@ -6,7 +6,7 @@ from pathlib import Path
 
 from regroup.core.errors import StateError
 from regroup.core.snapshot import agreement
-from regroup.core.wire.snapshots import Agreed, Finding
+from regroup.core.wire.snapshots import Agreed, Checkpoint, Finding
 from regroup.state.capture.placing import Snapshot
 from regroup.state.checkpoint import listing, reading
 from regroup.state.ranks import rank_and_size, say
@@ -15,7 +15,11 @@ Agree = Callable[[Finding], Agreed]
 
 
 def newest(
-    directory: Path, least: int, agree: Agree | None, in_memory: bool = False
+    directory: Path,
+    least: int,
+    agree: Agree | None,
+    in_memory: bool = False,
+    handed_on: Checkpoint | None = None,
 ) -> Snapshot | None:
     """Of step `least` or later. With no way to agree, each rank checks all of it.
 
@@ -26,7 +30,7 @@ def newest(
     neighbours = range(first, first + int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     place = (rank, ranks, neighbours if rank in neighbours else range(rank, rank + 1))
     listed = [step for step in listing.steps_in(directory) if step >= least]
-    search = agreement.Search()
+    search = agreement.begin(os.fsencode(directory), least, listed, handed_on)
     finding, snapshot = Finding(), None
     while True:
         if (step := search.step_among(listed)) < 0:

@@ -24,7 +24,7 @@ def examine(
 ) -> tuple[Finding, Snapshot | None]:
     """This rank's part of the check. Nothing may be loaded until all `ranks` have found no fault.
 
-    `node_ranks` are those on this machine. If `awaited`, another rank has seen the checkpoint.
+    `node_ranks` are those on this machine. If `awaited`, the checkpoint is known to exist.
     """
     late = False
     for _ in storage.looks(directory / listing.name_of(step)):
