@@ -538,6 +538,12 @@ MUTANTS = [
         "if True:",
     ),
     (
+        "a write begins though messages are lost",
+        "snapshot/coordinating.py",
+        "if snapshots.torn and ours.disk.is_busy:",
+        "if False:",
+    ),
+    (
         "an orphan succeeds without its last checkpoint",
         "member/leaving.py",
         'if end.outcome == "succeeded" and any(',

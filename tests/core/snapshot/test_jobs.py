@@ -3,6 +3,9 @@
 import pytest
 from simulator.cluster import Cluster
 
+from regroup.core import events as e
+from regroup.core.wire.peers import PeerMessage
+
 
 def ended(cluster):
     cluster.run_out()
@@ -84,3 +87,20 @@ def test_a_warning_is_answered_with_the_step_that_was_written():
     for times in (1, 2):
         cluster.warn(machine), cluster.wait(0.7)
         assert len(cluster.said("is written, in ckpt")) == times
+
+
+def test_a_late_vote_starts_no_write_that_a_node_may_never_hear_of():
+    cluster = Cluster(2, 2, 2, steps=1000, save_every=4, write_s=0.02)
+    cluster.wait_for(lambda: cluster.checkpoints)
+    first = cluster.by_host[cluster.runs[0].nodes[0].member.host]
+    cluster.wait_for(lambda: all(m.launcher.snapshots.latest[0] == 7 for m in cluster.machines))
+    held, handle = [], first.handle
+    first.handle = lambda event: (held.append if isinstance(event, PeerMessage) else handle)(event)
+    cluster.wait(1)
+    first.handle = handle
+    handle(e.PeerLost(0))
+    for message in held:
+        handle(message)
+    assert first.launcher.snapshots.latest[0] == 8 and not first.launcher.snapshots.is_writing
+    cluster.wait_for(lambda: (b"ckpt", 8) in cluster.checkpoints)
+    assert len(cluster.runs) == 2

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from regroup.core.actions import Output
 from regroup.core.diagnosis.incident import Divergence
 from regroup.core.snapshot import coordinator, divergence, freeing, identity, writing
-from regroup.core.snapshot.coordinator import Coordinator, Diverged, NewAttempt
+from regroup.core.snapshot.coordinator import Abandon, Coordinator, Diverged, NewAttempt
 from regroup.core.snapshot.saving import Disk
 from regroup.core.snapshot.state import Snapshots, Step, learn
 from regroup.core.wire import protocol as p
@@ -140,6 +140,10 @@ def _tell(snapshots: Snapshots, state: str, events: Events, now: float) -> Step:
         ours, _ = coordinator.decide(ours, [Gone(tuple(snapshots.gone))], now)
     before, whole = ours.disk, ours.whole
     ours, actions = coordinator.decide(ours, events, now)
+    if snapshots.torn and ours.disk.is_busy:
+        # Some node may never hear of the write, and the job's end would wait for it.
+        ours, after = coordinator.decide(ours, [Abandon()], now)
+        actions = [action for action in (*actions, *after) if not isinstance(action, Write)]
     if ours.owed and ours.whole is not whole and len(nodes) > 1:
         # Its Grants wait for the disk. Nodes that lose the back end must all write this one.
         actions.append(Tell((), Grant(ours.whole, None), ours.replicas.safe))
