@@ -10,7 +10,7 @@ import psutil
 from regroup.core.diagnosis import stacks
 from regroup.core.diagnosis.wait_snapshot import Examined
 from regroup.process import linux
-from regroup.process.signals import DUMP_STACKS
+from regroup.process.signals import DUMP_OWN_STACK, DUMP_STACKS
 
 
 class Examination:
@@ -25,9 +25,11 @@ class Examination:
             self._process = psutil.Process(pid)
             self._state, self._cpu_s = self._process.status(), self._used_s()
             stopped = self._state in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-            if linux.catches(pid, DUMP_STACKS) and (wake or not stopped):
-                # Sent to the whole process, it could cut short a system call of the user's.
-                linux.signal_thread(pid, thread, DUMP_STACKS)
+            # A signal to the main thread could cut short a system call of the user's. But when a
+            # stopped rank wakes, all its threads run, and each can safely read only its own stack.
+            target, signum = (pid, DUMP_OWN_STACK) if stopped else (thread, DUMP_STACKS)
+            if linux.catches(pid, signum) and (wake or not stopped):
+                linux.signal_thread(pid, target, signum)
                 if self._state == psutil.STATUS_STOPPED:
                     self._process.send_signal(signal.SIGCONT)
 

@@ -12,7 +12,9 @@ from regroup.core.spec import WARNINGS
 # block them, which leaves their dispositions as a new interpreter would have them.
 SHIELDED = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *WARNINGS})
 INTERRUPT = signal.SIGRTMAX - 4  # From a probe to its main thread.
+# Reading the stack of another thread while it runs Python can crash the process.
 DUMP_STACKS = signal.SIGRTMAX - 3
+DUMP_OWN_STACK = signal.SIGRTMAX - 5  # Only that of the thread which gets it.
 
 
 def take_pending(signum: int) -> bool:

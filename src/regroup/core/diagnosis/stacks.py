@@ -9,7 +9,7 @@ from regroup.core.wire.record import Record
 
 MAX_FRAMES = 100
 _BRIEF = 5
-_THREAD = re.compile(r"^(Current thread|Thread) 0x[0-9a-f]+.*$", re.MULTILINE)
+_THREAD = re.compile(r"^(Current thread|Thread|Stack) (?:0x[0-9a-f]+|\(most).*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.0-9]*/|^<frozen ")
 _OURS = re.compile(

@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any
 
 from regroup.process import linux
-from regroup.process.signals import DUMP_STACKS
+from regroup.process.signals import DUMP_OWN_STACK, DUMP_STACKS
 from regroup.torch_compat import private
 from regroup.torch_compat.notes import notes
 from regroup.worker.monitor import errors
@@ -58,6 +58,7 @@ def catch_crashes() -> int:
     dumps, pid, enable = linux.memfd("regroup-stacks"), os.getpid(), faulthandler.enable
     enable(dumps)
     faulthandler.register(DUMP_STACKS, dumps)
+    faulthandler.register(DUMP_OWN_STACK, dumps, all_threads=False)
 
     def keep_ours(file: Any = None, *args: Any, **kwargs: Any) -> None:
         """torch's @record asks for stderr; the verdict puts the stack there, and in the report."""

@@ -17,7 +17,7 @@ from regroup.core.diagnosis import stacks
 from regroup.core.diagnosis.wait_snapshot import Wait, WaitSnapshot
 from regroup.core.wire import messages as m
 from regroup.process import linux
-from regroup.process.signals import DUMP_STACKS
+from regroup.process.signals import DUMP_OWN_STACK
 from regroup.torch_compat import loaders, private
 from regroup.torch_compat.notes import notes
 from regroup.torch_compat.sight import Sight
@@ -139,7 +139,7 @@ class StallSampler:
         if not any(frame.function == private.LOADER_WAIT for frame in stack):
             return ()
         for child in list(sys.modules["multiprocessing.process"]._children)[:16]:
-            if linux.catches(child.pid, DUMP_STACKS):
+            if linux.catches(child.pid, DUMP_OWN_STACK):
                 found = stacks.read_dump(self._dump_of(child.pid), current=True)
                 starts = [at for at, f in enumerate(found) if f.function == private.LOADER_LOOP]
                 if starts and stacks.has_users(found[starts[0] :]):
@@ -149,7 +149,7 @@ class StallSampler:
     def _dump_of(self, pid: int) -> str:
         start = size = os.fstat(self._dumps).st_size
         with contextlib.suppress(OSError):
-            os.kill(pid, DUMP_STACKS)
+            linux.signal_thread(pid, pid, DUMP_OWN_STACK)
         for _ in range(10):
             time.sleep(config.FLAG_POLL_S)
             size, before = os.fstat(self._dumps).st_size, size
