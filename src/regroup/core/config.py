@@ -137,7 +137,7 @@ NCCL_IN_CALL_S = 0.5  # One that waits on the attempt's store is freed before th
 NCCL_CLEANUP_S = 1.0  # For the device's queue, when the script has code of its own to run.
 
 # Snapshots and checkpoints.
-SNAPSHOT_SHARE = 0.018  # Of training time, at the default interval: the promise is under 2%.
+SNAPSHOT_SHARE = 0.018  # Of training time, at the default interval: the aim is under 2%.
 DISK_SHARE = 0.05  # Timed checkpoints keep the disk busy for no more of the time.
 MAX_BETWEEN_SAVES_S = 600.0  # The most that the loss of all nodes costs, if the disk keeps up.
 HOLD_VOTE_S = 0.5  # However far apart its ranks vote, a group sends two bundles a second.

@@ -15,6 +15,6 @@ from regroup.integrations.fit.callback import FitCallback
 class RegroupCallback(FitCallback, Callback):
     """Makes `trainer.fit()` resume from regroup's memory, at the same sample.
 
-    `every` is the optimizer steps between snapshots; by default, what costs under 2% of the time.
+    `every` is the optimizer steps between snapshots; by default, what costs about 2% of the time.
     With `directory`, checkpoints are kept there too, and a later job resumes from them.
     """

@@ -73,7 +73,7 @@ class State:
         """Restore, then yield the steps below `stop` that are still to do.
 
         A step is done when the loop asks for the next. `every` is the steps between snapshots; by
-        default, what costs under 2% of the time. With `directory`, the last `keep` checkpoints are
+        default, what costs about 2% of the time. With `directory`, the last `keep` checkpoints are
         kept there, written every `save_every` steps or by default as time goes by, and at the end;
         `keep_every` keeps one more for every so many steps. `name` says which loop this is, where
         a script has several. `on_nan` is what follows when a weight stops being finite: "restart"

@@ -22,7 +22,7 @@ from regroup.integrations.transformers.run import TrainerRun
 class RegroupCallback(BaseCallback, TrainerCallback):
     """Makes `trainer.train()` resume from regroup's memory, at the same sample.
 
-    `every` is the optimizer steps between snapshots; by default, what costs under 2% of the time.
+    `every` is the optimizer steps between snapshots; by default, what costs about 2% of the time.
     With `directory`, checkpoints are kept there too, and a later job resumes from them.
     """
 
