@@ -107,9 +107,14 @@ def test_storage_that_cannot_delete_is_refused_before_the_first_step(tmp_path, m
 @pytest.mark.parametrize("number", [errno.EROFS, errno.EACCES, errno.ENOSPC, errno.EIO])
 def test_only_a_lasting_refusal_to_write_keeps_a_job_from_starting(tmp_path, monkeypatch, number):
     lock.release(lock.acquire(str(tmp_path)))
-    monkeypatch.setattr(
-        pathlib.Path, "open", lambda path, _: fail(errno.EEXIST if path.exists() else number)
-    )
+    really_open = pathlib.Path.open
+
+    def refuse(path, *arguments, **options):
+        if not path.is_relative_to(tmp_path):
+            return really_open(path, *arguments, **options)
+        fail(errno.EEXIST if path.exists() else number)
+
+    monkeypatch.setattr(pathlib.Path, "open", refuse)
     if number in (errno.EROFS, errno.EACCES):
         with pytest.raises(StateError, match=r"files cannot be created there .*; mount it for"):
             lock.acquire(str(tmp_path))

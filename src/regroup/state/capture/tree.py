@@ -68,7 +68,7 @@ def can_be_refilled(value: Any) -> bool:
 
 
 def is_data(value: Any) -> bool:
-    return Encoder()._can_keep(value, ())
+    return Encoder().can_keep(value, ())
 
 
 def encode(state: Any, path: Path = ()) -> tuple[bytes, list[torch.Tensor]]:
@@ -243,7 +243,7 @@ class Encoder:
         come the names of the others, and of those that are also its items.
         """
         path, own = (*path, "__dict__"), attributes.of(mapping)
-        kept = {name: value for name, value in own.items() if self._can_keep(value, path)}
+        kept = {name: value for name, value in own.items() if self.can_keep(value, path)}
         if not kept:
             return node
         others = tuple(name for name in own if name not in kept)
@@ -255,7 +255,7 @@ class Encoder:
             *self._pairs(kept, path),
         ]
 
-    def _can_keep(self, value: Any, path: Path) -> bool:
+    def can_keep(self, value: Any, path: Path) -> bool:
         if id(value) in self._numbers:
             return True
         trial = _Trial(origins=self._origins, modules=self._modules)
@@ -284,7 +284,7 @@ class Encoder:
 class _Trial(Encoder):
     """Finds out whether an attribute can be kept. Those inside it, which may lead back, wait."""
 
-    def _can_keep(self, value: Any, path: Path) -> bool:
+    def can_keep(self, value: Any, path: Path) -> bool:
         return False
 
 
