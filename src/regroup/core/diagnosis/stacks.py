@@ -62,7 +62,8 @@ def read_dump(dump: str, current: bool) -> Stack:
     chosen = [text for kind, text in threads if current and kind == "Current thread"]
     text = (chosen or [text for _, text in threads] or [""])[-1]  # The oldest thread is last.
     found = [Frame(file, int(line), function) for file, line, function in _FRAME.findall(text)]
-    return without_ours(reversed(found))
+    # A thread of regroup's own has no other frames, and its crash must not go unexplained.
+    return without_ours(reversed(found)) or tuple(reversed(found[:MAX_FRAMES] if chosen else []))
 
 
 def show(stack: Stack) -> str:
