@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from regroup.core.errors import Aborted
+from regroup.process import other_threads
 from regroup.torch_compat import cuda, device_groups, flag, private
 from regroup.torch_compat.threads import raise_in
 
@@ -50,7 +51,7 @@ def note_abort() -> None:
         setattr(torch.Tensor, name, _guarding(getattr(torch.Tensor, name)))
     # Another thread may be inside such a call already, and the abort would let it finish.
     spared = {threading.main_thread().ident, threading.get_ident(), *_state.good_until}
-    for thread, frame in sys._current_frames().items():
+    for thread, frame in other_threads.frames().items():
         # A thread may stand at a loop's jump back, which can have no line.
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
         if thread not in spared and any(f".{name}(" in line for name in _TO_HOST):

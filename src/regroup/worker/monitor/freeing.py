@@ -2,13 +2,13 @@
 
 import linecache
 import re
-import sys
 import time
 from types import FrameType
 
 from regroup import torch_compat
 from regroup.core import config
 from regroup.core.node import freeing
+from regroup.process import other_threads
 from regroup.worker.monitor.interrupt import Interrupter
 
 _GPU_WAIT = re.compile(
@@ -35,7 +35,7 @@ class Freeing:
             self._mark, self._since = mark, now
         if now - self._since < config.NCCL_QUIET_S:
             return None
-        frames = sys._current_frames()
+        frames = other_threads.frames()
         blocked = freeing.Blocked(
             now - self._since,
             self._in_place,
@@ -66,7 +66,7 @@ class Freeing:
 
     def _main_has_run(self) -> object:
         """It changes whenever the main thread runs Python, even with our signal blocked."""
-        frame = sys._current_frames().get(self._main)
+        frame = other_threads.frame_of(self._main)
         return self._interrupter.answers, frame and (frame.f_code, frame.f_lasti)
 
 

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from regroup import torch_compat
+from regroup.process import other_threads
 from regroup.process.signals import INTERRUPT
 from regroup.torch_compat import flag, private
 from regroup.torch_compat.notes import notes
@@ -47,7 +48,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 def handled_by(thread: int) -> BaseException | None:
-    found: Any = sys._current_exceptions().get(thread)
+    found: Any = other_threads.exceptions().get(thread)
     error: BaseException | None = found[1] if isinstance(found, tuple) else found  # Before 3.12.
     return error
 

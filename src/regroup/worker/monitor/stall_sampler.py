@@ -16,7 +16,7 @@ from regroup.core import config
 from regroup.core.diagnosis import stacks
 from regroup.core.diagnosis.wait_snapshot import Wait, WaitSnapshot
 from regroup.core.wire import messages as m
-from regroup.process import linux
+from regroup.process import linux, other_threads
 from regroup.process.signals import DUMP_OWN_STACK
 from regroup.torch_compat import loaders, private
 from regroup.torch_compat.notes import notes
@@ -71,7 +71,7 @@ class StallSampler:
         )
 
     def wait_snapshot(self) -> WaitSnapshot:
-        frames = sys._current_frames()
+        frames = other_threads.frames()
         main = frames.get(self._main)
         stack = _stack(main)
         snapshot, still = WaitSnapshot(), False
@@ -108,7 +108,7 @@ class StallSampler:
             progress.collectives_moved(self._sampled_at)
         if self._sight.is_blind():
             progress.collectives_unseen()
-        frame = sys._current_frames().get(self._main)
+        frame = other_threads.frame_of(self._main)
         main = None if moved else frame
         opaque = self._is_opaque(main)
         waiting = waiting or opaque or torch_compat.waits.may_be_in_nccl(main)
