@@ -175,6 +175,31 @@ def test_a_rank_whose_import_has_set_a_mode_gets_a_new_process(jobs):
     assert kept(job, 1, 2) == [0] and "rank 1 gets a new process: importing sets has" in job.err
 
 
+def test_a_rank_whose_on_rank_zero_has_set_a_mode_gets_a_new_process(jobs):
+    script = """
+    import regroup, torch
+    def sets_what_stays():
+        with torch.no_grad():
+            torch.set_default_dtype(torch.float64), torch.set_default_device("meta")
+    @regroup.restartable
+    def main():
+        attempt = regroup.attempt()
+        regroup.on_rank_zero(sets_what_stays)
+        if attempt:
+            name = "named" if attempt > 1 else None
+            regroup.on_rank_zero(lambda: torch.set_grad_enabled(False), name=name)
+        one = torch.ones(1)
+        mark(f"seen{attempt}", [torch.is_grad_enabled(), str(one.dtype), one.is_meta])
+        if attempt < 3:
+            raise (KeyError, OSError, TypeError)[attempt]
+    main()
+    """
+    job = jobs.run(script, ranks=1, restarts=3).ends(0)
+    assert [job.fact(f"seen{at}") for at in (1, 2, 3)] == [[False, "torch.float64", True]] * 3
+    assert [mode == "in-process" for mode in restart_modes(job)] == [True, False, False]
+    assert len(re.findall(r"new process: on_rank_zero at \S*train.py:\d+ has set", job.err)) == 2
+
+
 def test_a_block_of_torchs_that_an_interruption_has_left_open_is_closed(jobs):
     script = """
     import regroup, torch

@@ -7,15 +7,10 @@ too, since the lines above the import would then run under it. So the rank needs
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
-import torch
-
-from regroup.torch_compat import private
-from regroup.torch_compat.modes import Modes
-
-T = TypeVar("T")
+from regroup.torch_compat.modes import Modes, untracing
 
 
 @contextlib.contextmanager
@@ -29,17 +24,7 @@ def watching() -> Iterator[list[str]]:
     plain, thread = bootstrap._ModuleLockManager, threading.get_ident()
     found: list[str] = []
     outermost: list[object] = []
-    compiler: Any = None if private.lacks("modes") else torch._C._dynamo.eval_frame.set_eval_frame
-
-    def untraced(look: Callable[[], T]) -> T:
-        """Within compiled code, the compiler would take up any function that names torch."""
-        if compiler is None:
-            return look()
-        before = compiler(None)
-        try:
-            return look()
-        finally:
-            compiler(before)
+    untraced = untracing()
 
     class Watching(plain):  # type: ignore[misc,valid-type]
         def __enter__(self) -> None:

@@ -4,11 +4,14 @@ An interruption can land inside such a block's `__enter__` or `__exit__`, and th
 """
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from regroup.torch_compat import cuda, private
+
+T = TypeVar("T")
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _SHOWS_SAVING_HOOKS = torch.__version__ >= "2.8"
@@ -109,6 +112,23 @@ def any_is_set() -> bool:
         or getattr(dispatch, "is_in_torch_dispatch_mode", bool)()
         or _saving_hooks() is not None
     )
+
+
+def untracing() -> Callable[[Callable[[], T]], T]:
+    """Gives a function through which to look at the modes."""
+    compiler: Any = None if private.lacks("modes") else torch._C._dynamo.eval_frame.set_eval_frame
+
+    def untraced(look: Callable[[], T]) -> T:
+        """Within compiled code, the compiler would take up any function that names torch."""
+        if compiler is None:
+            return look()
+        before = compiler(None)
+        try:
+            return look()
+        finally:
+            compiler(before)
+
+    return untraced
 
 
 def _refill(module: Any, now: list[Any], before: list[Any]) -> None:

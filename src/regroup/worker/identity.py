@@ -45,7 +45,7 @@ def on_rank_zero(function: Callable[[], T], *, name: str | None = None) -> T | N
     made: T = (
         once.by_function(function, attempt(), sys._getframe(1))
         if name is None
-        else once.by_name(function, name)
+        else once.by_name(function, name, sys._getframe(1))
     )
     return made
 

@@ -5,13 +5,14 @@ After a restart in place those things are new too, so a function takes over the 
 earlier attempt's that looked the same, or that was given at the same place outside any loop.
 """
 
+import contextlib
 import dis
 import functools
 import gc
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from regroup.worker import captured
 from regroup.worker.monitor.interrupt import uninterrupted
 
 Place = tuple[tuple[types.CodeType, int], ...]  # The calls that led here, the innermost first.
+Watch = Callable[[types.FrameType], contextlib.AbstractContextManager[object]]  # Takes the caller.
 
 _COUNTS_ATTEMPTS = re.compile("attempt|restart|retr[yi]", re.IGNORECASE)
 
@@ -43,11 +45,12 @@ class _Made:
 
 _named: dict[str, Any] = {}
 _made: dict[object, list[_Made]] = {}  # By code.
+_watch: Watch = contextlib.nullcontext
 
 
-def by_name(function: Callable[[], Any], name: str) -> Any:
+def by_name(function: Callable[[], Any], name: str, caller: types.FrameType) -> Any:
     if name not in _named:
-        with uninterrupted():
+        with uninterrupted(), _watch(caller):
             _named[name] = function()
     return _named[name]
 
@@ -62,13 +65,24 @@ def by_function(function: Callable[[], Any], attempt: int, caller: types.FrameTy
     if made is None:
         looks = [_looks(name, value, attempt) for name, value in values]
         made = _of_earlier_attempt(known, looks, place, attempt)
-        with uninterrupted():
+        with uninterrupted(), _watch(caller):
             if made is None:
                 known.append(made := _Made(function(), looks, attempt))
             made.function, made.contents = own, _contents(captured.of(function).values)
     made.attempt = attempt
     made.places.add(place)
     return made.result
+
+
+@contextlib.contextmanager
+def watched_by(watch: Watch) -> Iterator[None]:
+    """Meanwhile each function runs inside `watch`."""
+    global _watch
+    _watch = watch
+    try:
+        yield
+    finally:
+        _watch = contextlib.nullcontext
 
 
 def begin_attempts() -> None:

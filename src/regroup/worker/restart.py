@@ -8,7 +8,8 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
@@ -30,7 +31,7 @@ from regroup.torch_compat import (
     stores,
     torch_reset,
 )
-from regroup.torch_compat.modes import Modes
+from regroup.torch_compat.modes import Modes, untracing
 from regroup.torch_compat.notes import notes
 from regroup.torch_compat.waiting import to_seconds
 from regroup.worker import once, singletons
@@ -106,10 +107,37 @@ def restartable(function: Any = None, /, *, abort_timeout: float = 5.0) -> Any:
                 stack.callback(gc.unfreeze)
             stack.callback(spoiled.expect_aborts, False)
             stack.enter_context(supervisor.inside(timeout_s, sys._getframe()))
-            mode_setters = stack.enter_context(import_modes.watching())
-            return _keep_calling(supervisor, lambda: function(*args, **kwargs), mode_setters)
+            setters = _ModeSetters(stack.enter_context(import_modes.watching()))
+            stack.enter_context(once.watched_by(setters.watch))
+            return _keep_calling(supervisor, lambda: function(*args, **kwargs), setters)
 
     return call
+
+
+class _ModeSetters:
+    """Code that has left one of torch's modes set, and that a restart in place does not repeat."""
+
+    def __init__(self, imports: list[str]) -> None:
+        self._imports = imports
+        self._calls: list[str] = []  # Of `on_rank_zero`.
+        self._untraced = untracing()
+
+    @contextlib.contextmanager
+    def watch(self, caller: FrameType) -> Iterator[None]:
+        before = self._untraced(Modes)
+        yield
+        is_main = threading.current_thread() is threading.main_thread()  # No other's are undone.
+        if is_main and self._untraced(before.have_changed):
+            self._calls.append(f"{_readable(caller.f_code.co_filename)}:{caller.f_lineno}")
+
+    def obstacle(self) -> str:
+        undone = "has set one of torch's modes, which a restart in place would undo"
+        if self._imports:
+            name = self._imports[0]
+            return f"importing {name} {undone}; import it above the restartable function"
+        if self._calls:
+            return f"on_rank_zero at {self._calls[0]} {undone}; set it outside on_rank_zero"
+        return ""
 
 
 def _needs_freezing(objects: list[object]) -> bool:
@@ -123,7 +151,7 @@ def _needs_freezing(objects: list[object]) -> bool:
     return any(base.__name__ in _ENDED_BY_RESTARTS for kind in kinds for base in kind.__mro__)
 
 
-def _keep_calling(supervisor: probe.Probe, function: Callable[[], R], mode_setters: list[str]) -> R:
+def _keep_calling(supervisor: probe.Probe, function: Callable[[], R], setters: _ModeSetters) -> R:
     has_tensors = any(map(torch.cuda.memory_allocated, cuda.devices()))
     modes = Modes()
     while True:
@@ -151,7 +179,7 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R], mode_sette
                 raise
             if not supervisor.quiet and not errors.is_our_doing(error):
                 traceback.print_exception(error)
-            if obstacle := _obstacle(mode_setters):
+            if obstacle := setters.obstacle() or _obstacle():
                 supervisor.send(m.CannotStay(obstacle, stuck=False))
                 raise
             retired = groups.live()
@@ -171,12 +199,7 @@ def _keep_calling(supervisor: probe.Probe, function: Callable[[], R], mode_sette
         stores.count_anew()
 
 
-def _obstacle(mode_setters: list[str]) -> str:
-    if mode_setters:
-        return (
-            f"importing {mode_setters[0]} has set one of torch's modes, which a restart in place"
-            " would undo; import it above the restartable function"
-        )
+def _obstacle() -> str:
     if device_faults.of_code(cuda.error_code()):
         return "an error has stuck to its CUDA context"
     return groups.obstacle()
@@ -193,6 +216,10 @@ def _park(supervisor: probe.Probe, retired: list[Any]) -> m.Start:
         raise Aborted(flag.abort_flag().reason)
     # Only now, since a file may be edited while the job waits for a node.
     if start.mixed and (path := own_files.changed()):
-        supervisor.send(m.Edited(one_line(os.fsencode(path).decode(errors="replace"))))
+        supervisor.send(m.Edited(_readable(path)))
         supervisor.await_abort()
     return start
+
+
+def _readable(path: str) -> str:
+    return one_line(os.fsencode(path).decode(errors="replace"))
