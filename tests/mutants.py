@@ -496,6 +496,12 @@ MUTANTS = [
         "not waiting.settle",
     ),
     (
+        "a write that a rollback has not waited for lands",
+        "job/state.py",
+        "generation=job.attempt.number + 1",
+        "generation=job.attempt.generation",
+    ),
+    (
         "a node that leaves writes the step that a rollback gave up",
         "job/starting.py",
         "bool(at_risk) and not abandoned",

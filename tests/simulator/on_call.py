@@ -51,14 +51,18 @@ class OnCall:
         (self.found if broken else self.passed).add(machine.host)
         machine.handle(e.HealthChecked("a card has fallen off the bus" * broken))
 
+    def later(self, request):
+        return [
+            (where, step)
+            for where, step in self.cluster.checkpoints
+            if where == request.directory and step > request.from_step
+        ]
+
     def move(self, machine, action):
         cluster, request = self.cluster, action.request
         if machine.alive:
-            later = [
-                (where, step)
-                for where, step in cluster.checkpoints
-                if where == request.directory and step > request.from_step
-            ]
+            cluster.mark(request.directory, action.generation)
+            later = self.later(request)
             cluster.checkpoints[:] = [one for one in cluster.checkpoints if one not in later]
             self.set_aside += later
             done = i.SetAside(action.attempt, request.id, tuple(map(str, later)))
@@ -78,7 +82,8 @@ class OnCall:
             case i.Declined(id=id_, late=True):
                 self.drained.discard(self.requests[id_][0].host)
             case i.RolledBack(outcome=i.SetAside(id=id_, error="")):
-                self.rolled_back[attempt + 1] = self.requests[id_][1]
+                request = self.rolled_back[attempt + 1] = self.requests[id_][1]
+                assert not self.later(request), "a rollback leaves a later checkpoint"
             case p.Dropped(is_lost=False, signum=None, member=member):
                 assert member.host in self.found | self.drained, "a node is sent away for nothing"
 

@@ -6,12 +6,15 @@ import pytest
 
 import regroup
 from regroup.core.errors import StateError
+from regroup.core.snapshot.generations import Token
 from regroup.core.wire.snapshots import BackTo
-from regroup.process import storage
+from regroup.process import generations, storage
 from regroup.state import directories
-from regroup.state.checkpoint import listing, publishing, rollback
+from regroup.state.checkpoint import listing, publishing, rollback, writing
 from regroup.state.loop import Loop
 from regroup.state.settings import Settings
+
+OLD, OURS = Token("0123abcd", 0), Token("0123abcd", 1)
 
 
 @pytest.fixture
@@ -36,7 +39,7 @@ def test_later_checkpoints_are_out_of_the_way_and_can_be_brought_back(
 ):
     if not renames:
         monkeypatch.setattr(storage, "rename", lambda source, target: False)
-    names = rollback.set_aside(directory, 1)
+    names = rollback.set_aside(directory, 1, OURS)
     assert len(names) == 2 and resumed(directory) == 1
     (directory / names[1]).rename(directory / listing.name_of(3))
     assert resumed(directory) == 3
@@ -44,8 +47,19 @@ def test_later_checkpoints_are_out_of_the_way_and_can_be_brought_back(
 
 def test_a_trainers_own_checkpoint_does_not_undo_it(directory):
     assert resumed(directory, first=9) == 9
-    rollback.set_aside(directory, 1)
+    rollback.set_aside(directory, 1, OURS)
     assert resumed(directory, first=9) == 1
+
+
+def test_a_writer_that_is_still_at_work_cannot_commit(directory):
+    draft = writing.draft_of(directory, 3, str(OLD))
+    (directory / listing.name_of(3)).rename(draft)
+    rollback.set_aside(directory, 1, OURS)
+    with pytest.raises(OSError):
+        publishing.move(draft, directory / listing.name_of(3), {}, storage.unheard)
+    with pytest.raises(StateError):
+        generations.check(directory, OLD)
+    assert resumed(directory) == 1
 
 
 def test_one_that_fails_half_way_changes_nothing(directory, monkeypatch):
@@ -57,7 +71,7 @@ def test_one_that_fails_half_way_changes_nothing(directory, monkeypatch):
     before = sorted(directory.iterdir())
     monkeypatch.setattr(publishing, "move", move)
     with pytest.raises(OSError):
-        rollback.set_aside(directory, 1)
+        rollback.set_aside(directory, 1, OURS)
     assert sorted(directory.iterdir()) == before
 
 
@@ -65,8 +79,9 @@ def test_a_damaged_checkpoint_is_refused(directory):
     next((directory / listing.name_of(1)).glob("*.distcp")).unlink()
     (directory / listing.name_of(1) / "rank-0.json").unlink()
     with pytest.raises(StateError, match="damaged"):
-        rollback.set_aside(directory, 1)
+        rollback.set_aside(directory, 1, OURS)
     assert listing.steps_in(directory) == [3, 2, 1]
+    generations.check(directory, OLD)
 
 
 def test_a_folder_that_is_new_at_each_start_goes_back_to_the_old_one(tmp_path):

@@ -10,6 +10,7 @@ from regroup.core import actions as a
 from regroup.core import events as e
 from regroup.core.errors import StateError
 from regroup.core.intervention import Reply, Request, Subject
+from regroup.core.snapshot.generations import Token
 from regroup.core.snapshot.state import Snapshots, current_directories
 from regroup.core.spec import JobSpec
 from regroup.core.text import one_line, plain
@@ -41,17 +42,17 @@ class Controls:
         if reply.status is not None:
             self._asking.pop(reply.id, None)
 
-    def set_aside(self, action: a.SetAside) -> None:
+    def set_aside(self, action: a.SetAside, ours: Token) -> None:
         self._disk = self._disk or Background()
-        self._disk.submit(lambda: self._loop.post_from_thread(_set_aside(action)))
+        self._disk.submit(lambda: self._loop.post_from_thread(_set_aside(action, ours)))
 
 
-def _set_aside(action: a.SetAside) -> i.SetAside:
+def _set_aside(action: a.SetAside, ours: Token) -> i.SetAside:
     from regroup.state.checkpoint import rollback
 
-    request = action.request
+    request, directory = action.request, Path(os.fsdecode(action.request.directory))
     try:
-        folders = rollback.set_aside(Path(os.fsdecode(request.directory)), request.from_step or 0)
+        folders = rollback.set_aside(directory, request.from_step or 0, ours)
     except (OSError, StateError) as error:
         return i.SetAside(action.attempt, request.id, error=one_line(plain(str(error))))
     return i.SetAside(action.attempt, request.id, tuple(folders))

@@ -209,7 +209,7 @@ class Agent:
             case Reply():
                 self._controls.reply(action)
             case a.SetAside():
-                self._controls.set_aside(action)
+                self._controls.set_aside(action, self._snapshots.token(action.generation))
             case a.Say():
                 self._output.say(action.text, once=action.once)
             case a.Show():

@@ -68,6 +68,9 @@ class Snapshots:
             case a.CheckPeers():
                 self._peers.check()
 
+    def token(self, generation: int) -> Token:
+        return Token(self._job[:8], generation)
+
     def _tell_writer(self, tell: a.TellWriter) -> None:
         whole, place = tell.write.whole, tell.place
         # No writer of another attempt may have the same draft. On one node a write can span them.
@@ -118,7 +121,7 @@ class Snapshots:
             held = self._locks.get(real) or lock.acquire(os.fsdecode(real), self._job)
             if held is not None:  # Else another node has it, and this one asks again next time.
                 self._locks[real] = held
-            generations.begin(Path(os.fsdecode(real)), Token(self._job[:8], order.generation))
+            generations.begin(Path(os.fsdecode(real)), self.token(order.generation))
         except (StateError, OSError, ValueError) as error:
             refusal = one_line(str(error))
         return e.DirectoryLocked(order.directory, refusal, order.generation)

@@ -194,6 +194,7 @@ class SetAside(Record, frozen=True, tag="action.set-aside"):
 
     attempt: int
     request: Request
+    generation: int  # The next attempt's, which begins with this.
 
 
 class GiveBuffers(Record, frozen=True, tag="action.give-buffers"):

@@ -12,12 +12,15 @@ _MARK = ".regroup.generation-"
 _DRAFT = ".draft-"
 
 
+def mark_of(directory: Path, ours: Token) -> Path:
+    return directory / f"{_MARK}{Token(ours.job, ours.generation, 'mark')}"
+
+
 def begin(directory: Path, ours: Token) -> None:
     """Once this has returned, no earlier generation can commit a checkpoint there."""
     if not ours.generation:
         return
-    own = directory / f"{_MARK}{Token(ours.job, ours.generation, 'mark')}"
-    storage.retried(lambda: storage.touch(own))
+    storage.retried(lambda: storage.touch(mark_of(directory, ours)))
     names = storage.names_in(directory)
     for name in names:
         if name.startswith(_DRAFT) and ours.supersedes(token_in(name)):

@@ -1,8 +1,9 @@
-"""No write of a step that a rollback gives up is under way once checkpoints are set aside."""
+"""No step that a rollback gives up is committed once checkpoints are set aside."""
 
 import pytest
 from simulator.cluster import Cluster
 
+from regroup.core import config
 from regroup.core.intervention import Request
 from regroup.core.job import starting
 from regroup.core.job.assigning import Assignment, Member
@@ -63,6 +64,25 @@ def test_a_rollback_waits_for_a_write_that_began_after_a_node_had_settled():
     cluster.wait_for(lambda: cluster.backend.decisions(i.RollBack))
     assert not first.launcher.snapshots.is_writing
     assert first_step(cluster, 1) == 4 and cluster.on_call.set_aside == [(b"ckpt", 5)]
+
+
+@pytest.mark.parametrize("why", ["overdue", "dropped"])
+def test_a_write_that_a_rollback_does_not_wait_for_is_not_committed(why, monkeypatch):
+    monkeypatch.setattr(config, "SETTLE_S", 5.0)
+    cluster, (first, second) = at_step(7, 2)
+    [writer] = first.writers.values()
+    cluster.wait_for(lambda: any(order.commit for order in writer.orders))
+    writer.freeze()
+    if why == "dropped":
+        cluster.freeze_launcher(first, 1e6)
+    cluster.roll_back(second)
+    cluster.wait_for(lambda: cluster.on_call.rolled_back)
+    writer.thaw()
+    assert not writer.orders and cluster.checkpoints == [(b"ckpt", 4)]
+    if why == "dropped":
+        cluster.add()
+    assert first_step(cluster, 1) == 4
+    cluster.wait_for(lambda: (b"ckpt", 8) in cluster.checkpoints)
 
 
 @pytest.mark.parametrize(("error", "saves"), [("", False), ("Permission denied", True)])

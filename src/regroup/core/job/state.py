@@ -64,7 +64,7 @@ class Attempt(Record, frozen=True):
     started_at: float = 0.0
     replicated: Mapping[str, Whole] | None = None  # After its end, for nodes that leave.
     refusing: frozenset[str] = frozenset()  # Those of its nodes that were dropped early.
-    generation: int = 0  # The first attempt of those in a row with these nodes.
+    generation: int = 0  # The first attempt of those in a row with these nodes and no rollback.
     saved: bool = False  # As in its AttemptOver.
     repeats: Repeats = Repeats()  # As in its StartAttempt.
 
@@ -259,6 +259,7 @@ def _intervention(job: Job, decision: i.Decision, now: float) -> Job:
             one = None if decision.spare else one
         case i.RollBack() if one:
             one = replace(one, rolling_back=True, since=now)
+            job = replace(job, attempt=replace(job.attempt, generation=job.attempt.number + 1))
         case i.RolledBack() if one:
             one = replace(one, rolled_back=decision.outcome)
     return replace(job, intervening=one)

@@ -41,7 +41,7 @@ def follow(membership: Membership, decision: p.Decision) -> Step:
             lines = [] if done.step is None else [f"the ranks have stopped after step {done.step}"]
             return replace(membership, asking=asking), [Reply(request.id, line) for line in lines]
         case i.RollBack() if decision.id == request.id:
-            return membership, [SetAside(attempt, request)]
+            return membership, [SetAside(attempt, request, membership.job.attempt.generation)]
         case i.RolledBack(outcome=outcome) if outcome.id == request.id:
             if outcome.error:
                 return end(membership, rollback_line(outcome))

@@ -10,6 +10,9 @@ it is the one thing that both sides of a split must reach to do harm:
 Either the writer sees the mark, or its draft is taken away, or the rename is over before the new
 generation has looked. So to the job the old side is one that died before that moment.
 `process/generations` does this on disk.
+
+A rollback begins a generation too, before it looks for later checkpoints. It cannot wait for every
+writer: one may be overdue, or on a dropped node, or killed while its rename was under way.
 """
 
 import re

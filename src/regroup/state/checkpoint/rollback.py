@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 from regroup.core.errors import StateError
-from regroup.process import storage
+from regroup.core.snapshot.generations import Token
+from regroup.process import generations, storage
 from regroup.state.checkpoint import listing, publishing
 
 MARK = ".regroup.rolled-back"
@@ -30,14 +31,20 @@ def is_marked(directory: Path) -> bool:
         raise listing.unreadable(directory, error) from None
 
 
-def set_aside(directory: Path, step: int) -> list[str]:
-    """Their new names. After an error they have their old ones, as far as that can be done."""
-    check(directory, step)
-    later = [(at, path) for at, path in listing.folders_in(directory) if at > step]
+def set_aside(directory: Path, step: int, ours: Token) -> list[str]:
+    """Their new names. No writer of a generation before `ours` can add to them.
+
+    After an error they have their old names, as far as that can be done, and those writers may
+    commit again, since the job goes on.
+    """
     suffix = f".set-aside-{time.strftime('%Y%m%d-%H%M%S')}"
     moved: list[tuple[Path, Path]] = []
-    was_marked = is_marked(directory)
+    marks = directory / MARK, generations.mark_of(directory, ours)
+    new_marks = [mark for mark in marks if not storage.exists(mark)]
     try:
+        generations.begin(directory, ours)
+        check(directory, step)
+        later = [(at, path) for at, path in listing.folders_in(directory) if at > step]
         storage.mark(directory / MARK)
         # The newest last: until it has gone, a job that dies here resumes where it was.
         for _, folder in sorted(pair for pair in later if listing.is_checkpoint(pair[1], pair[0])):
@@ -47,12 +54,12 @@ def set_aside(directory: Path, step: int) -> list[str]:
             publishing.move(folder, target, {}, storage.unheard)
             moved.append((folder, target))
         storage.sync_folder(directory)
-    except OSError:
+    except (OSError, StateError):
         for folder, target in moved:
             with contextlib.suppress(OSError):
                 publishing.move(target, folder, {}, storage.unheard)
-        if not was_marked:
+        for mark in new_marks:
             with contextlib.suppress(OSError):
-                (directory / MARK).unlink()
+                mark.unlink()
         raise
     return [target.name for _, target in moved]
