@@ -1,6 +1,7 @@
 """A subclass of dict comes back with its attributes, however it holds them."""
 
 import collections
+import dataclasses
 
 import pytest
 import torch
@@ -100,6 +101,23 @@ def test_only_data_that_the_snapshot_did_not_have_is_removed(tmp_path):
     back = Meter()
     back.best, back.show = 0.5, print
     assert vars(restore(tmp_path, back)) == {"count": 0, "writer": None, "show": print}
+
+
+@dataclasses.dataclass(slots=True)
+class Best:
+    late: float = dataclasses.field(init=False)
+
+
+class Tally(collections.defaultdict):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Mirror, Slotted, Tally, Best])
+def test_a_first_attribute_that_came_after_the_snapshot_is_removed(tmp_path, kind):
+    save(tmp_path, {"inner": kind()}, lambda part: None)
+    inner = kind()
+    inner.late = 0.5
+    assert restore(tmp_path, {"inner": inner})["inner"] is inner and not hasattr(inner, "late")
 
 
 def test_items_that_a_property_shows_as_attributes_are_kept_once():

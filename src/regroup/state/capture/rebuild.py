@@ -1,6 +1,7 @@
 """From what `tree` wrote back to objects. It runs no code that the data names."""
 
 import enum
+import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -200,7 +201,10 @@ def _refill(own: Any, items: dict[Any, Any]) -> None:
             own[key] = value
         return
     for name in tree.fields_of(own).keys() - items.keys():
-        getattr(own, "__dict__", {}).pop(name, None)
+        if name in getattr(own, "__dict__", {}):
+            del own.__dict__[name]
+        elif isinstance(getattr(type(own), name, None), types.MemberDescriptorType):  # A slot.
+            object.__delattr__(own, name)
     for name, value in items.items():
         object.__setattr__(own, name, value)
 

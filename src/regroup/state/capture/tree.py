@@ -224,7 +224,7 @@ class Encoder:
                     " default_factory is no builtin type"
                 )
             node = [f"defaultdict of {name}", *self._pairs(value, path)]
-            return self._with_attributes(node, value, path)
+            return node if kind is defaultdict else self._with_attributes(node, value, path)
         if isinstance(value, dict):
             aliased = getattr(value, "__dict__", None) is value
             node = ["mapping", self._class_of(value, path), aliased, *self._pairs(value, path)]
@@ -240,12 +240,11 @@ class Encoder:
 
     def _with_attributes(self, node: Any, mapping: dict[Any, Any], path: Path) -> Any:
         """Those that a subclass of dict has beside its items, as far as they are data. Before them
-        come the names of the others, and of those that are also its items.
+        come the names of the others, and of those that are also its items. That it has none is
+        written too: a restore removes those that have come since.
         """
         path, own = (*path, "__dict__"), attributes.of(mapping)
         kept = {name: value for name, value in own.items() if self.can_keep(value, path)}
-        if not kept:
-            return node
         others = tuple(name for name in own if name not in kept)
         items = tuple(name for name in kept if dict.get(mapping, name, own) is kept[name])
         return [
