@@ -23,7 +23,7 @@ from regroup.core.actions import Transfer
 from regroup.core.events import Transferred
 from regroup.core.snapshot.manifest import Manifest
 from regroup.core.wire.snapshots import BufferId, Remote, SnapshotName
-from regroup.process import linux, memory
+from regroup.process import allocation, linux, memory
 from regroup.process.transfer import RemoteReader
 
 KEY = b"bench"
@@ -36,7 +36,7 @@ SMALL_READS, SMALL_BYTES = 2000, 4096
 
 def hold(host: str, size: int) -> None:
     fd, end = linux.memfd("share"), memory.HEAD + size
-    share = memory.reserve(memory.path_of(fd), end + len(MANIFEST))
+    share = allocation.reserve(memory.path_of(fd), end + len(MANIFEST))
     noise = os.urandom(1_000_003)
     for at in range(memory.HEAD, end, len(noise)):
         share[at : min(at + len(noise), end)] = noise[: end - at]
@@ -64,7 +64,7 @@ def copy(host: str, size: int, samples: int, port: int, bare_port: int) -> None:
     loop, fd, remote = EventLoop(), linux.memfd("replica"), Remote((host, port), OWN, NAME)
     transfers = Transfers(None, SILENCE_S, loop, lambda _: None)
     transfers.identify(KEY)
-    landing = memory.reserve(memory.path_of(linux.memfd("bare")), size)
+    landing = allocation.reserve(memory.path_of(linux.memfd("bare")), size)
 
     def transfer() -> None:
         transfers.start(Transfer(0, "replica", ((remote, REPLICA),)), [fd])

@@ -21,7 +21,7 @@ from regroup.core.actions import Transfer
 from regroup.core.events import Transferred
 from regroup.core.snapshot.manifest import Manifest
 from regroup.core.wire.snapshots import NO_MEMORY, BufferId, Remote, SnapshotName
-from regroup.process import linux, memory
+from regroup.process import allocation, linux, memory
 from regroup.process.memory import HEAD
 from regroup.process.transfer import RemoteReader, TransferError
 from regroup.process.transfer_link import Link, Read
@@ -356,9 +356,9 @@ def test_what_check_raises_passes_through(mute, error):
 
 def test_without_room_nothing_is_taken(source, target, monkeypatch):
     source.hold()
-    monkeypatch.setattr(memory, "_RANKS_AT_ONCE", 1 << 12)
+    monkeypatch.setattr(allocation, "_RANKS_AT_ONCE", 1 << 12)
     rooms = iter([1 << 30, 1 << 30])
-    monkeypatch.setattr(memory, "available", lambda: next(rooms, 0))
+    monkeypatch.setattr(allocation, "available", lambda: next(rooms, 0))
     assert target.copy("replica", (source.remote(), REPLICA)) == Transferred(1, NO_MEMORY, "memory")
     assert target.taken(REPLICA) <= 2 * mmap.PAGESIZE
 
@@ -367,7 +367,7 @@ def test_a_buffer_that_has_its_pages_needs_no_room(source, target, monkeypatch):
     source.hold()
     target.copy("replica", (source.remote(), REPLICA))
     target.on_loop(lambda: target.transfers.forget([REPLICA]))
-    monkeypatch.setattr(memory, "available", lambda: 0)
+    monkeypatch.setattr(allocation, "available", lambda: 0)
     assert target.copy("replica", (source.remote(), REPLICA)) == Transferred(1)
 
 
@@ -456,7 +456,7 @@ def test_however_it_ends_no_thread_descriptor_or_mapping_is_left(
     stall = Stall()
     links = {"lost": lambda data, before: data if before < MB // 2 else b"", "cancelled": stall}
     if ending == "memory":
-        monkeypatch.setattr(memory, "available", lambda: 0)
+        monkeypatch.setattr(allocation, "available", lambda: 0)
     with nothing_left():
         source.hold(NEXT if ending == "refused" else NAME)
         remote = Relay(source, links[ending]).remote if ending in links else source.remote()

@@ -270,15 +270,15 @@ def test_the_launcher_holds_them_once_and_a_killed_rank_finds_them_there(jobs):
 def test_a_kill_while_they_are_copied_and_one_after_their_loop_has_ended(jobs):
     """Each attempt draws other weights, and there is room for one copy of them, but not two."""
     script = """
-    from regroup.process import memory
+    from regroup.process import allocation
     from regroup.state.capture import frozen_buffer
     def die(*_):
         os.kill(os.getpid(), signal.SIGKILL)
-    def take(fd, start, end, take=memory.take):
+    def take(fd, start, end, take=allocation.take):
         if os.fstat(fd).st_blocks:
             raise OSError(12, "no room")
         take(fd, start, end)
-    memory.take = take
+    allocation.take = take
     if ATTEMPT == 0:
         frozen_buffer.tensor_in = die
     def train(name):

@@ -16,7 +16,7 @@ from regroup.core.wire import messages as m
 from regroup.core.wire import signing
 from regroup.core.wire.peers import PeerMessage
 from regroup.core.wire.snapshots import BUFFERS, BufferId, Remote
-from regroup.process import linux, memory
+from regroup.process import allocation, linux, memory
 from regroup.process.channel import close_all
 
 
@@ -43,7 +43,7 @@ class Buffers:
                 self._transfers.cancel()
             case a.CheckRoom(state=state, needed=needed):
                 taken = sum(os.fstat(self._fds[one]).st_blocks * 512 for one in self._of(state))
-                room = memory.available() - memory.headroom(needed - taken)
+                room = allocation.available() - allocation.headroom(needed - taken)
                 self._loop.post(e.RoomChecked(state, needed, taken + max(room, 0)))
             case a.FreeBuffers():
                 self._free([one for one in action.buffers if one in self._fds])

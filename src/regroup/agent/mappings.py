@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Collection
 
 from regroup.core.wire.snapshots import BufferId
-from regroup.process import memory
+from regroup.process import allocation
 from regroup.process.linux import libc
 
 _POPULATE_WRITE = 23
@@ -41,7 +41,7 @@ class Mapped:
         """That stretch, with its pages there. OSError if there is no room."""
         mapping = self.whole()
         if start not in self._taken or end - 1 not in self._taken:
-            memory.take(self.fd, start, end)
+            allocation.take(self.fd, start, end)
             mapping = self.whole()
             base = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
             for at in range(start - start % mmap.PAGESIZE, end, _POPULATE_AT_ONCE):

@@ -11,7 +11,7 @@ from regroup.core.health import ports, room, visible
 from regroup.core.health.results import GPU_NAMES, Finding, Result, Status, combined
 from regroup.core.text import clip
 from regroup.health import system
-from regroup.process import memory
+from regroup.process import allocation
 
 _MAX_PATH = 200
 _were_active: set[str] = set()  # InfiniBand ports, in this launcher's earlier checks.
@@ -51,7 +51,7 @@ def of_files(
         results.append(ports.judge(found, _were_active, os.environ, doubt))
         _were_active.update(port.name for port in found if port.active)
     if "memory" not in skip:
-        results.append(combined("memory", [room.memory(memory.available(), ranks, doubt)]))
+        results.append(combined("memory", [room.memory(allocation.available(), ranks, doubt)]))
     if "shm" not in skip:
         results.append(combined("shm", [_shm(doubt)]))
     if "directory" not in skip:

@@ -20,7 +20,7 @@ from regroup.core.snapshot.manifest import Sharing
 from regroup.core.spec import attempt_in
 from regroup.core.text import error_line
 from regroup.core.wire import snapshots as w
-from regroup.process import linux, lock, memory
+from regroup.process import allocation, linux, lock
 from regroup.state.capture import frozen_buffer
 from regroup.state.capture.parts import Parts
 from regroup.state.capture.taking import Capture
@@ -169,7 +169,7 @@ class Alone:
 
     def _sized(self, needed: int, wanted: int) -> bytearray:
         if len(self._buffer) < needed:
-            if not memory.has_room(wanted):
+            if not allocation.has_room(wanted):
                 raise MemoryError
             self._buffer = bytearray(wanted)
         return self._buffer

@@ -18,7 +18,7 @@ from regroup.core.snapshot.identity import has_twins
 from regroup.core.text import error_line, one_line
 from regroup.core.wire import messages as m
 from regroup.core.wire import snapshots as w
-from regroup.process import memory, signals
+from regroup.process import allocation, signals
 from regroup.process.step_count import StepCount
 from regroup.state import begun, diverging, overlapping, shares
 from regroup.state.capture.deferring import Rest
@@ -277,7 +277,7 @@ class Supervised:
             numbers = (0, 1) if buffer < w.PLAIN_BUFFERS else (buffer,)
             size = os.stat(paths[numbers[0]]).st_size
             try:
-                mappings = {number: memory.reserve(paths[number], wanted) for number in numbers}
+                mappings = {number: allocation.reserve(paths[number], wanted) for number in numbers}
             except OSError:
                 os.truncate(paths[numbers[0]], size)
                 raise

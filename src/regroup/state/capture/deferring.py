@@ -16,7 +16,7 @@ import torch
 from regroup.core.errors import StateError
 from regroup.core.overlap import Overlap
 from regroup.core.wire.snapshots import Nonfinite
-from regroup.process import memory
+from regroup.process import allocation
 from regroup.state.capture import staging
 from regroup.state.capture.checking import Check
 from regroup.state.capture.copying import DENSE, Buffer, Copier
@@ -65,7 +65,7 @@ class Deferrable:
                 span = staging.Span(at, rows, piece.shape, tensor.dtype, piece.start)
                 self._on_gpus[tensor.device].append(span)
         most_moved = sum(tensors[at].nbytes for at in self._on_cpu)
-        if most_moved and not memory.has_room(most_moved):
+        if most_moved and not allocation.has_room(most_moved):
             self._on_cpu = {}
 
     def choose(self, tensors: Sequence[torch.Tensor], overlap: Overlap) -> Later:

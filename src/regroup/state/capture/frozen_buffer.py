@@ -15,7 +15,7 @@ import torch
 from msgspec.structs import replace
 
 from regroup.core.snapshot.manifest import Piece, Shape
-from regroup.process import memory
+from regroup.process import allocation, memory
 from regroup.state.capture import digests, finite
 from regroup.state.capture.copying import tensor_in
 from regroup.state.capture.layout import FrozenPiece
@@ -83,7 +83,7 @@ class FrozenBuffer:
                     new.append((replace(piece, start=end), one.source(tensors)))
                     end += _paged(piece.length)
             if new:
-                memory.take(file.fileno(), begin, end)
+                allocation.take(file.fileno(), begin, end)
                 flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
                 mapping = mmap.mmap(file.fileno(), end - begin, flags, offset=begin)
         for piece, source in new:
@@ -101,9 +101,9 @@ class FrozenBuffer:
             wanted, end = self._pieces + self._in_others(), 0
             self._starts = _starts_of(reversed(wanted))
             for start, length in sorted({(p.start - memory.FROZEN_AT, p.length) for p in wanted}):
-                memory.give_back(fd, range(end, start))
+                allocation.give_back(fd, range(end, start))
                 end = start + _paged(length)
-            memory.give_back(fd, range(end, status.st_size))
+            allocation.give_back(fd, range(end, status.st_size))
 
 
 @contextlib.contextmanager

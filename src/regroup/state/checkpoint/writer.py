@@ -14,7 +14,7 @@ from regroup.core.snapshot.generations import token_in
 from regroup.core.text import error_line, one_line
 from regroup.core.wire import messages as m
 from regroup.core.wire import snapshots as w
-from regroup.process import generations, lock, memory
+from regroup.process import allocation, generations, lock, memory
 from regroup.process.channel import Channel
 from regroup.state.capture import frozen_buffer
 from regroup.state.capture.copying import Buffer
@@ -95,7 +95,7 @@ class Writer:
 
     def _copies_of(self, paths: list[str]) -> list[Buffer]:
         """None at all, unless as much again would still be free."""
-        if not memory.has_room(2 * sum(os.stat(path).st_size for path in paths)):
+        if not allocation.has_room(2 * sum(os.stat(path).st_size for path in paths)):
             return []
         copies: list[Buffer] = []
         try:

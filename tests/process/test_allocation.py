@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from regroup.process import cgroups, linux, memory
+from regroup.process import allocation, cgroups, linux, memory
 
 MB = 1 << 20
 HOST = 64_000 * MB
@@ -31,7 +31,7 @@ def room_in(tmp_path, monkeypatch):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        return memory.available(tmp_path) / MB
+        return allocation.available(tmp_path) / MB
 
     return room_mb
 
@@ -51,7 +51,7 @@ def v1(limit, used, **sizes):
 
 
 def test_with_no_lower_limit_it_is_the_hosts(room_in, tmp_path):
-    assert memory.available(tmp_path) == HOST
+    assert allocation.available(tmp_path) == HOST
     assert room_in("0::/a/b", V2.format("/"), {"a": v2(10**6, 5), "a/b": v2(None, 5)}) == HOST / MB
 
 
@@ -92,8 +92,8 @@ def test_limits_inside_and_above_a_container(room_in):
 
 @pytest.mark.parametrize(("size", "needed"), [(1, 129), (300, 600), (5000, 6024)])
 def test_the_job_keeps_its_headroom(monkeypatch, size, needed):
-    monkeypatch.setattr(memory, "available", lambda: needed * MB)
-    assert memory.has_room(size * MB) and not memory.has_room(size * MB + 1)
+    monkeypatch.setattr(allocation, "available", lambda: needed * MB)
+    assert allocation.has_room(size * MB) and not allocation.has_room(size * MB + 1)
 
 
 @pytest.fixture
@@ -105,11 +105,13 @@ def buffer():
 
 
 def test_a_buffer_grows_into_just_enough_room(monkeypatch, buffer):
-    monkeypatch.setattr(memory, "available", lambda: 149 * MB - os.fstat(buffer).st_blocks * 512)
-    with memory.reserve(memory.path_of(buffer), 20 * MB + 1) as mapped:
+    monkeypatch.setattr(
+        allocation, "available", lambda: 149 * MB - os.fstat(buffer).st_blocks * 512
+    )
+    with allocation.reserve(memory.path_of(buffer), 20 * MB + 1) as mapped:
         assert len(mapped) == 20 * MB + 1 and mapped[32:40] == b"8 bytes."
-    monkeypatch.setattr(memory, "available", lambda: 0)
-    with memory.reserve(memory.path_of(buffer), MB) as mapped:
+    monkeypatch.setattr(allocation, "available", lambda: 0)
+    with allocation.reserve(memory.path_of(buffer), MB) as mapped:
         assert len(mapped) == 20 * MB + 1
 
 
@@ -120,9 +122,9 @@ def test_ranks_that_grow_at_once_stop_and_give_it_back(monkeypatch, buffer):
         seen.append(200 * MB - 8 * os.fstat(buffer).st_size)
         return seen[-1]
 
-    monkeypatch.setattr(memory, "available", with_eight_ranks)
+    monkeypatch.setattr(allocation, "available", with_eight_ranks)
     with pytest.raises(OSError) as raised:
-        memory.reserve(memory.path_of(buffer), 40 * MB)
+        allocation.reserve(memory.path_of(buffer), 40 * MB)
     assert raised.value.errno == errno.ENOMEM and 100 * MB < min(seen) < 190 * MB
     assert os.pread(buffer, 100, 32) == b"8 bytes." and os.fstat(buffer).st_blocks == blocks
 
