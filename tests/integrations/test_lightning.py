@@ -56,6 +56,12 @@ class Sums(L.Callback):
 
 compare("hooks", lambda _, *ours: fit(Sums(), *ours, model=Hooked), [3, 5])
 
+class Ramp(L.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        trainer.accumulate_grad_batches += 1
+
+compare("ramp", lambda _, *ours: fit(Ramp(), *ours, accumulate_grad_batches=1), [1, 3])
+
 class Measured(Lit):
     def __init__(self):
         super().__init__()
@@ -219,7 +225,7 @@ for step in (4, 6):
 @pytest.mark.slow
 def test_what_a_script_may_do_in_training(jobs):
     job = jobs.run(AS_LIGHTNING, FITS, TRAINING, STREAMS, FILES, restarts=60).ends(0)
-    for name in ("manual", "hooks", "metrics", "swa", "stream", "endless", "indexed"):
+    for name in ("manual", "hooks", "ramp", "metrics", "swa", "stream", "endless", "indexed"):
         unchanged(job, name)
     for name, since in (("ema", "2.6"), ("fsdp2", "2.4")):
         if Version(since) <= LIGHTNING:
@@ -286,6 +292,28 @@ resumed = lambda directory="two": RegroupCallback(directory=directory, name="eve
 mark("resized", [even(resumed())[:2], sorted({x for x in met if isinstance(x, int)})])
 mark("other", error_of(lambda: fit(resumed("copy"), loader=DataLoader(Rows(), 3))))
 
+def longer(*callbacks, directory, epochs, given=2):
+    '''Gives the steps of all epochs so far, each of which has ten batches.'''
+    ours = RegroupCallback(directory=directory)
+    return fit(*callbacks, ours, max_epochs=epochs, accumulate_grad_batches=given)[1]
+
+longer(directory="plain", epochs=1)
+mark("changed", [
+    error_of(lambda: longer(directory="plain", epochs=2, given=5)),
+    error_of(lambda: even(resumed(), accumulate_grad_batches=3)),
+])
+schedule = lambda: L.callbacks.GradientAccumulationScheduler({0: 5, 1: 10})
+mark("scheduled", [longer(schedule(), directory="scheduled", epochs=n, given=1) for n in (1, 2)])
+mark("unscheduled", error_of(lambda: longer(directory="scheduled", epochs=3, given=1)))
+
+from unittest import mock
+from regroup.integrations.fit.resizing import Resizing
+plain = Resizing.state_dict
+older = lambda self: {name: value for name, value in plain(self).items() if name != "given"}
+with mock.patch.object(Resizing, "state_dict", older):
+    longer(directory="older", epochs=1)
+mark("older", longer(directory="older", epochs=2, given=5))
+
 class Unkept(Lit):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["lock"] = threading.Lock()
@@ -333,6 +361,13 @@ def test_a_kill_then_another_number_of_ranks_and_refusals(jobs):
     assert weights == pytest.approx(two.fact("even0"), abs=1e-5)
     assert "each accumulates 4 for a step, which keeps the global batch" in one.err
     assert "cannot go on with 1 and another batch size" in one.fact("other")
+
+    refusal = "cannot resume: the saved run has accumulate_grad_batches={}, and this one {}. Use"
+    errors = [*one.fact("changed"), one.fact("unscheduled")]
+    for error, sizes in zip(errors, [(2, 5), (2, 3), (10, 1)], strict=True):
+        assert refusal.format(*sizes) in str(error)
+    assert (one.fact("scheduled"), one.fact("older")) == ([2, 3], 10)
+    assert one.err.count("goes on with the saved accumulate_grad_batches=2, not 5") == 1
 
     for name, why in (("setup", "above 1"), ("loader", "in_order=False"), ("state", "a lock")):
         same, left, error = one.fact(name)

@@ -44,7 +44,7 @@ class FitRun(Run):
         self._trainer, self._callback = trainer, callback
         self._fit_loop = fit_loop = trainer.fit_loop
         self._metrics, self._holders = Metrics(trainer), Holders(trainer)
-        self._resizing = Resizing(trainer)
+        self._resizing: Resizing
         self._files: Files
         self._loaded: dict[str, Any] | None = None  # Also of step 0, which leaves nothing `saved`.
         self._settings: list[dict[str, Any]] = []  # Of the optimizers' groups, as restored.
@@ -106,6 +106,7 @@ class FitRun(Run):
             self.attach(loaders[0])
 
     def _train_starts(self) -> None:
+        self._resizing = Resizing(self._trainer)
         self._plain_start()
         with self._callback._setting_up():
             if not is_a(self._fit_loop._data_fetcher, "_PrefetchDataFetcher"):
@@ -176,6 +177,7 @@ class FitRun(Run):
         else:
             self._taken = self._resized_batch
             self.sampler.skip_to(self._taken, place)
+        self._resizing.put_back(saved)
         self._metrics.resume_epoch(saved, self._taken)
         self._put_back(saved)
         if self._resized_batch is not None:
