@@ -1,9 +1,9 @@
-"""Flags that are empty, given twice, or written as for etcdctl."""
+"""Guessed commands, and flags that are empty, given twice, or written as for etcdctl."""
 
 import pytest
 from harness import REGROUP
 
-from regroup.cli import flags
+from regroup.cli import flags, main
 from regroup.cli.describe import describe
 from regroup.core.spec import Refusal
 
@@ -24,6 +24,21 @@ def etcd(endpoint, conf=""):
 def test_an_empty_value_is_refused(flag, blank):
     with pytest.raises(Refusal, match=flag):
         described(flag, blank)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "advice"),
+    [
+        ("stop", 2, "`kill` the PID"),
+        ("rollback 40", 2, "`regroup restart --from STEP`"),
+        ("train.py", 2, "`regroup run SCRIPT`"),
+        ("report", 2, "a running job's pid"),
+        ("restart step-00000040", 1, "goes after --from"),
+    ],
+)
+def test_a_guessed_command_says_what_to_type(line, status, advice, capfd):
+    assert main(line.split()) == status
+    assert advice in capfd.readouterr().err
 
 
 def test_exec_refuses_it_too():

@@ -20,6 +20,14 @@ _COMMANDS = {
     "export": "write a checkpoint's weights as a .safetensors or .pt file",
     "replay": "check a --trace file against this version's launcher",
 }
+_TO_STOP = "to stop a job, `kill` the PID that `regroup status` shows"
+_GUESSES = {
+    "stop": _TO_STOP,
+    "kill": _TO_STOP,
+    "cancel": _TO_STOP,
+    "resume": "a stopped job resumes when you type its `regroup run` again",
+    "rollback": "use `regroup restart --from STEP`",
+}
 _USAGE = "\n".join(
     [
         "usage: regroup COMMAND [ARGUMENTS]",
@@ -40,7 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     if command not in _COMMANDS:
         what = f"there is no command {command!r}" if command else "a command is needed"
-        print(f"regroup: {what}; try `regroup run SCRIPT` or `regroup --help`", file=sys.stderr)
+        advice = _GUESSES.get(command, "try `regroup run SCRIPT` or `regroup --help`")
+        print(f"regroup: {what}; {advice}", file=sys.stderr)
         return 2
     if sys.platform != "linux":
         print(f"regroup: it runs on Linux only, not {sys.platform}; use torchrun", file=sys.stderr)

@@ -40,7 +40,8 @@ def find(name: str | None, kind: Kind) -> str:
     if not found and name is None:
         raise Refusal("no job of yours is running on this machine; only its owner can do this", 1)
     if not found:
-        raise Refusal(f"no running job of yours matches {name!r}; {jobs.LISTED}", 1)
+        hint = ". A checkpoint's step goes after --from" if kind == "restart" else ""
+        raise Refusal(f"no running job of yours matches {name!r}; {jobs.LISTED}{hint}", 1)
     alike = {(job.run_id, job.command) for job in found.values()}
     nodes = [job.node_rank for job in found.values() if job.node_rank is not None]
     if len(found) > 1 and (kind != "restart" or len(alike) > 1 or len(set(nodes)) < len(nodes)):

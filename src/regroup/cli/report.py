@@ -30,6 +30,8 @@ def main(arguments: Sequence[str]) -> int:
     )
     add("--html", metavar="OUT", help="also write it as one self-contained web page")
     add("--attempt", metavar="N", type=count, help="print only this attempt's incidents, in full")
+    if not arguments:
+        raise Refusal("name a running job's pid, which `regroup status` shows, or a --report file")
     flags = parser.parse_args(arguments)
     gc.disable()  # A long report is very many objects with no cycle, which it would walk in vain.
     try:
