@@ -5,8 +5,9 @@ import shlex
 import sys
 
 import pytest
+import safetensors.torch
+import torch
 from harness import GLOO, ROOT, WITH_DYNAMO, needs_trainer
-from safetensors.numpy import load_file
 
 import regroup
 from regroup.cli import describe, flags
@@ -85,12 +86,14 @@ def test_what_the_guide_calls_wrong_misses_the_latest_checkpoint(jobs):
     assert job.fact("found") == ["5.pt", "5.pt", "10.pt"]
 
 
-def test_checkpoints_are_written_and_exported(jobs):
+def test_checkpoints_are_written_and_exported(jobs, monkeypatch):
     paste(jobs, *blocks_of(doc("checkpoints"), "python"))
     for command in commands_of("checkpoints"):
         type_in(jobs, command)
     assert (jobs.folder / "checkpoints/step-00000100").is_dir()
-    assert set(load_file(jobs.folder / "model.safetensors")) == {"weight", "bias"}
+    [loading] = blocks_of(doc("checkpoints"), "py")
+    monkeypatch.chdir(jobs.folder)
+    exec(loading, {"model": torch.nn.Linear(8, 1), "safetensors": safetensors})
 
 
 def test_hydra_resumes_in_a_restart_and_in_a_later_job(jobs):
@@ -102,6 +105,8 @@ def test_hydra_resumes_in_a_restart_and_in_a_later_job(jobs):
     resumes = [(one["step"], one["source"]) for job in jobs_run for one in job.report["resumes"]]
     assert resumes == [(40, "memory"), (100, "disk")]
     assert (jobs.folder / "checkpoints/baseline/step-00000150").is_dir()
+    # Hydra takes a folder for a config group, and then refuses to override a key of that name.
+    assert not [key for key in re.findall(r"(?m)^(\w+):", config) if (jobs.folder / key).is_dir()]
 
 
 def test_the_fragments_of_the_readme_the_reference_and_the_kernels_page_run(jobs):
