@@ -13,7 +13,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks import servers
-from benchmarks.harness import MB, BenchmarkError, Listing, spread
+from benchmarks.harness import MB, NO_NAME_SERVER, BenchmarkError, Listing, spread
 from regroup.core.config import RENEW_EVERY
 from regroup.core.spec import ClusterSpec, JobSpec
 
@@ -186,6 +186,5 @@ def _started(subject: str, size: int) -> Iterator[Job]:
 
 
 def _call(module: str, name: str, *arguments: Any) -> None:
-    # torch looks up the name of each connection's address. Thousands must not go to a name server.
-    os.environ["RES_OPTIONS"] = "attempts:0"
+    os.environ.update(NO_NAME_SERVER)
     getattr(importlib.import_module(module), name)(*arguments)

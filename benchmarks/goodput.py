@@ -11,7 +11,6 @@ from benchmarks.harness import REGROUP, TORCHRUN, Job, Launcher, Listing, met, r
 
 RANKS = 4
 PERIOD_S = 15
-TRAINING_S = 3  # In a cycle, at the least: enough to time its steps, and for the job to settle.
 DEFAULT = 0
 REGROUP_INTERVALS = (DEFAULT, 1, 32)
 TORCHRUN_INTERVALS = (1, 8, 32)
@@ -73,9 +72,9 @@ def goodput(runs: int) -> Listing:
             *("Goodput", "Net", "Target", "Met"),
         ],
         [
-            f"A sample is a SIGKILL, the restart, and training for {TRAINING_S} s or two intervals,"
-            " whichever is longer. Pauses are the share of time inside `next()`, on the rank with"
-            " the most. Goodput is not measured but worked out, over the same job with no faults:"
+            f"A sample is a SIGKILL, the restart, and {PERIOD_S} s of training. Pauses are the"
+            " share of time inside `next()`, on the rank with the most. Goodput is not measured"
+            " but worked out, over the same job with no faults:"
             f" 1 - (downtime + half an interval) / {PERIOD_S} s. Net is goodput less the pauses,"
             " and is plotted in docs/goodput.svg.",
             "Under regroup the job is `restartable`. Under torchrun rank 0 saves as"
@@ -101,7 +100,7 @@ def _cells(label: str, every: int, cycles: Sequence[Cycle]) -> list[str]:
 
 def _measure(launcher: Launcher, intervals: Sequence[int], runs: int) -> Points:
     plan = [*intervals] * runs
-    arguments = [launcher.name, str(TRAINING_S), *map(str, plan)]
+    arguments = [launcher.name, str(PERIOD_S), *map(str, plan)]
     flags = [f"--max-restarts={len(plan) + 1}"]
     with running(launcher, "fault_cycles.py", *arguments, ranks=RANKS, flags=flags) as job:
         faults = [job.stamp(f"fault-{attempt}") for attempt in range(len(plan) + 1)]

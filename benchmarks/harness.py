@@ -23,6 +23,8 @@ STOP_GRACE_S = 10
 PROBE_NAME = "regroup-probe"
 REPORT = "report.json"
 MB = 1e6
+# torch looks up the name of a store's address, and a query that is lost stalls a rank for 5 s.
+NO_NAME_SERVER = {"RES_OPTIONS": "attempts:0"}
 
 
 class BenchmarkError(Exception):
@@ -156,7 +158,12 @@ def start(
 ) -> Job:
     """Start a workload, whose first argument is the folder for its stamps. The caller ends it."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
-    environment = {**inherited, "GLOO_SOCKET_IFNAME": "lo", **launcher.environment}
+    environment = {
+        **inherited,
+        "GLOO_SOCKET_IFNAME": "lo",
+        **NO_NAME_SERVER,
+        **launcher.environment,
+    }
     command = [*launcher.command, f"--nproc-per-node={ranks}", *flags]
     with (folder / log).open("wb") as output:
         launched_at = time.monotonic()
