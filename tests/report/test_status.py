@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -168,6 +169,7 @@ def test_a_real_job_that_has_failed_once_and_then_stands_still(jobs, capsys):
         """,
         ranks=1,
         restarts=3,
+        flags=["--rdzv-id=98765432-standing"],
     )
 
     def asked(*flags):
@@ -184,6 +186,13 @@ def test_a_real_job_that_has_failed_once_and_then_stands_still(jobs, capsys):
     assert min(status["snapshot_age_s"], status["checkpoint_age_s"], status["step_s"]) > 0
     assert status["idle_s"] >= 0
     assert 0 < status["time"]["useful_s"] < status["time"]["total_s"]
-    assert "Step: 7, at " in " ".join(asked().split())
+    [directory] = status["checkpoint_directories"]
+    assert Path(directory, "step-00000005").is_dir()
+    shown = " ".join(asked().split())
+    assert "Step: 7, at " in shown and f"Directory: {directory} " in shown
+    # A step without --from is not taken for the beginning of the run id.
+    assert main(["status", "98765432"]) == 0
+    assert main(["restart", "98765432", "--wait=1"]) == 1
+    assert "goes after --from" in capsys.readouterr().err
     job.signal(signal.SIGINT)
     job.ends(130)

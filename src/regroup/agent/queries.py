@@ -85,5 +85,8 @@ class Queries:
             time=report.time,
             backend_trouble=overview.backend_trouble,
             backend_silent_s=overview.backend_silent_s,
+            checkpoint_directories=tuple(
+                directory.decode(errors="replace") for directory in overview.directories[:100]
+            ),
         )
         self._loop.send(channel, answer, files)

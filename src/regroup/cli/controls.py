@@ -36,7 +36,10 @@ def add_flags(parser: Parser) -> None:
 
 def find(name: str | None, kind: Kind) -> str:
     """The launcher's address. For a restart, any of the job's on this machine will do."""
-    found = jobs.every() if name is None else jobs.named(name, several=kind == "restart")
+    if name is None:
+        found = jobs.every()
+    else:  # A number may be meant as a step, or be the pid of a job that has ended.
+        found = jobs.named(name, several=kind == "restart", by_prefix=not name.isdigit())
     if not found and name is None:
         raise Refusal("no job of yours is running on this machine; only its owner can do this", 1)
     if not found:

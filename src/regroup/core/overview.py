@@ -3,6 +3,7 @@
 import msgspec
 
 from regroup.core.launcher import Parts
+from regroup.core.snapshot.state import current_directories
 from regroup.core.status import BackendTrouble
 
 
@@ -16,6 +17,7 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     snapshot_age_s: float | None = None
     checkpoint_step: int | None = None  # The newest that this job has written or resumed from.
     checkpoint_age_s: float | None = None  # With none yet: how long a directory has waited for one.
+    directories: tuple[bytes, ...] = ()
     failed_writes: int = 0
     restarts_left: int = 0
     max_restarts: int = 0
@@ -43,6 +45,7 @@ def overview(parts: Parts, now: float) -> Overview:
         snapshot_age_s=round(now - latest[1], 3) if latest else None,
         checkpoint_step=saves.step,
         checkpoint_age_s=None if saves.at is None else round(now - saves.at, 3),
+        directories=tuple(sorted({*current_directories(parts.snapshots).values()} - {b""})),
         failed_writes=saves.failed,
         restarts_left=max(spec.max_restarts - job.restarts, 0),
         max_restarts=spec.max_restarts,

@@ -63,6 +63,7 @@ class JobStatus(msgspec.Struct, frozen=True):
     time: Time | None = None
     backend_trouble: BackendTrouble | None = None
     backend_silent_s: float | None = None  # While it is out of reach: since its last answer.
+    checkpoint_directories: tuple[str, ...] | None = None
 
 
 def of_ranks(ranks: Sequence[RankEvidence], with_stacks: bool) -> tuple[RankStatus, ...]:

@@ -26,7 +26,7 @@ def every() -> dict[str, JobStatus]:
     return jobs
 
 
-def named(name: str, several: bool = False) -> dict[str, JobStatus]:
+def named(name: str, several: bool = False, by_prefix: bool = True) -> dict[str, JobStatus]:
     """The job with this pid, run id or beginning of a run id, if there is one.
 
     The pid may be that of the `regroup exec` above it, which is the one that a shell's `$!` gives.
@@ -40,7 +40,8 @@ def named(name: str, several: bool = False) -> dict[str, JobStatus]:
     exact = {address: job for address, job in jobs.items() if job.run_id == name}
     if not exact and _is_exec(name):
         exact = _below(name, addresses, jobs)
-    chosen = exact or {address: job for address, job in jobs.items() if job.run_id.startswith(name)}
+    begun = {address: job for address, job in jobs.items() if job.run_id.startswith(name)}
+    chosen = exact if exact or not by_prefix else begun
     if len(chosen) > 1 and not several:
         raise Refusal(f"several of your jobs match {name!r}; {LISTED}", 1)
     return chosen

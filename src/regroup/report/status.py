@@ -69,6 +69,7 @@ def _overview(job: JobStatus) -> str:
         rows.append(("Snapshot:", _saved(job.snapshot_step, job.snapshot_age_s)))
     if has_state or job.checkpoint_age_s is not None or job.failed_writes:
         rows.append(("Checkpoint:", _checkpoint(job)))
+    rows += [("Directory:", one_line(each)) for each in job.checkpoint_directories or ()]
     left = f"{job.restarts_left} of {job.max_restarts} left"
     rows.append(("Restarts:", left if job.max_restarts else "none allowed (see --max-restarts)"))
     if job.spares:

@@ -167,7 +167,7 @@ def _sequel(verdict: p.Verdict, max_restarts: int) -> str:
         case "budget-spent" if verdict.in_place:
             return "Not restarting, though a restart in place was possible: give --max-restarts N."
         case "budget-spent":
-            return "Not restarting: allow restarts with --max-restarts N."
+            return "Not restarting: allow restarts with --max-restarts N, before the script."
         case "status-listed":
             return f"Not restarting: status {verdict.incident.status} is in --no-restart-on."
         case "severed":
