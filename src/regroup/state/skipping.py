@@ -53,7 +53,12 @@ class Skipping:
             back |= {part.name for part in theirs if part.in_place}
         optimizers = [part for part in theirs if isinstance(part, Optimizer)]
         schedules = [list(map(dict, part.thing.param_groups)) for part in optimizers]
+        settings = (value for groups in schedules for group in groups for value in group.values())
+        tensors = [(x.detach(), x.detach().clone()) for x in settings if torch.is_tensor(x)]
         restore(parts, before, *rank_and_size(), only=back)
+        for tensor, value in tensors:  # The restore has filled them in place.
+            if not _has_nan(value):
+                tensor.copy_(value)
         for part, groups in zip(optimizers, schedules, strict=True):
             for group, was in zip(part.thing.param_groups, groups, strict=False):
                 group.update({k: v for k, v in was.items() if k != "params" and not _has_nan(v)})

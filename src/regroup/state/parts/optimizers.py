@@ -44,6 +44,7 @@ class Optimizer(Part):
             unnamed = ((i, p) for i, p in enumerate(group["params"]) if id(p) not in named)
             self._loose |= {f"{at}/{index}": parameter for index, parameter in unnamed}
         self._gradients = Gradients(self._with_gradients())
+        self._given_tensors = self._tensor_settings()
         self._ids: object = None
         self._cached_for: object = None
         self._first = self._names()
@@ -73,11 +74,12 @@ class Optimizer(Part):
         return {"state": self._cached, "param_groups": groups}
 
     def extras(self) -> dict[str, Any]:
-        names = self._names()
+        names, now = self._names(), self._tensor_settings()
         return {
             "groups": self._joined,
             "changed": names != self._first or self._restored_changed,
             "loose": self._loose,
+            "given_tensors": tuple(at for at, x in self._given_tensors.items() if now.get(at) is x),
             "gradients": self._gradients.state(self._with_gradients()),
         }
 
@@ -139,8 +141,12 @@ class Optimizer(Part):
     def load(self, state: Any) -> None:
         self._restored_changed = bool(self.saved_extras.get("changed"))
         self._gradients.load(self.saved_extras.get("gradients", {}), self._with_gradients())
-        self.saved_extras = {}
-        self.thing.load_state_dict(state)
+        in_use, self.saved_extras = self.saved_extras.get("given_tensors", ()), {}
+        state_dicts.load_into_same_groups(self.thing, state)
+        for at, name in self._given_tensors.keys() & in_use:  # The script may write to these.
+            group, given = self.thing.param_groups[at], self._given_tensors[at, name]
+            given.detach().copy_(group[name])
+            group[name] = given
         # torch has cast each to its parameter's dtype, which would cost float32 moments their bits.
         for parameter, values in self._by_parameter(state):
             loaded = self.thing.state[parameter]
@@ -154,10 +160,21 @@ class Optimizer(Part):
     def _with_gradients(self) -> dict[str, torch.Tensor]:
         return self._loose
 
+    def _tensor_settings(self) -> dict[tuple[int, str], torch.Tensor]:
+        """Such as a learning rate, by its group and name."""
+        return {
+            (at, name): value
+            for at, group in enumerate(self.thing.param_groups)
+            for name, value in group.items()
+            if isinstance(value, torch.Tensor)
+        }
+
     def _rebuild_groups(self, names: Names) -> None:
         """`load_state_dict` then gives each group its settings."""
         known, groups = self._named(), self.thing.param_groups
-        groups[:] = [{"params": [known[name] for name in group]} for group in names]
+        groups[:] = [*groups, *({} for _ in names)][: len(names)]
+        for group, its_names in zip(groups, names, strict=True):
+            group["params"] = [known[name] for name in its_names]
 
     def _saved_names(self) -> Names:
         return [group.split("\n") if group else [] for group in self.saved_extras.get("groups", ())]
