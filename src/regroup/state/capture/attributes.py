@@ -1,4 +1,4 @@
-"""What a subclass of dict has beside its items. None of the subclass's own code is run."""
+"""What a subclass of dict has beside its items, and any object in slots. Their code is not run."""
 
 import contextlib
 import types
@@ -7,10 +7,14 @@ from typing import Any
 
 
 def of(mapping: dict[Any, Any]) -> dict[Any, Any]:
-    found = dict(_dict_of(mapping))
-    for name, slot in _slots(mapping).items():
+    return {**_dict_of(mapping), **in_slots(mapping)}
+
+
+def in_slots(value: Any) -> dict[str, Any]:
+    found = {}
+    for name, slot in _slots(value).items():
         with contextlib.suppress(AttributeError):  # It is not set.
-            found[name] = slot.__get__(mapping)
+            found[name] = slot.__get__(value)
     return found
 
 
@@ -37,10 +41,10 @@ def _dict_of(mapping: dict[Any, Any]) -> dict[Any, Any]:
     return {} if own is mapping else own
 
 
-def _slots(mapping: dict[Any, Any]) -> dict[str, Any]:
+def _slots(value: Any) -> dict[str, Any]:
     return {
         name: slot
-        for kind in reversed(type(mapping).__mro__)
+        for kind in reversed(type(value).__mro__)
         if "__slots__" in vars(kind)
         for name, slot in vars(kind).items()
         if isinstance(slot, types.MemberDescriptorType)

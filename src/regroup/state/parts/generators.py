@@ -8,10 +8,12 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+
+from regroup.state.capture import attributes
 
 _MAX_OBJECTS = 5000
 _MAX_ITEMS = 100  # Of a list or dict. A longer one is data.
@@ -48,7 +50,9 @@ def get(generator: Any) -> Any:
             return version, array.array("I", words).tobytes(), gauss
         case "RandomState":
             return generator.get_state(legacy=False)
-    return generator.bit_generator.state
+    seeds = _seeds_of(generator)
+    spawned = {"seeds": seeds.state} if seeds and seeds.n_children_spawned else {}
+    return generator.bit_generator.state | spawned
 
 
 def put(generator: Any, state: Any) -> None:
@@ -61,6 +65,16 @@ def put(generator: Any, state: Any) -> None:
             generator.set_state(state)
         case _:
             generator.bit_generator.state = state
+            seeds = _seeds_of(generator)
+            if seeds and (seeds.n_children_spawned or "seeds" in state):
+                # Its fields are read-only, and the script may hold it.
+                seeds.__init__(**state.get("seeds", seeds.state | {"n_children_spawned": 0}))
+
+
+def _seeds_of(generator: Any) -> Any:
+    """What a numpy Generator's `spawn` goes by, which its state leaves out."""
+    seeds = getattr(generator.bit_generator, "seed_seq", None)
+    return seeds if hasattr(seeds, "n_children_spawned") else None
 
 
 def new(kind: str, state: Any, device: str = "cpu") -> Any:
@@ -91,12 +105,14 @@ def reachable(roots: Mapping[str, Any]) -> dict[str, Any]:
 def places(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any, Any]]:
     """Each path with its holder, its key there and its value; nearest first.
 
-    It follows attributes, short containers, closures, and the globals that code names.
+    It follows attributes, short containers, closures, and the globals that code names. The ways of
+    `_beyond` come last: they may lead into large libraries, and checkpoints know the other paths.
     """
     queue = deque((name, roots, name, value) for name, value in roots.items())
+    last: deque[tuple[str, Any, Any, Any]] = deque()
     seen = {id(generator) for generator in shared().values()}
-    while queue and len(seen) < _MAX_OBJECTS:
-        path, _, _, value = place = queue.popleft()
+    while (queue or last) and len(seen) < _MAX_OBJECTS:
+        path, _, _, value = place = (queue or last).popleft()
         if value is None:
             yield place
         elif id(value) not in seen and not issubclass(type(value), _PLAIN):
@@ -104,12 +120,12 @@ def places(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any, Any]]:
             yield place
             with contextlib.suppress(Exception):  # Any object of any library may be met here.
                 queue += [(f"{path}.{key}", at, key, at[key]) for at, key in _inside(value)]
+                last += [(f"{path}.{way}", at, key, at[key]) for way, at, key in _beyond(value)]
 
 
 def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
     holders: list[Any] = []
-    code = isinstance(value, type | types.FunctionType)
-    if kind_of(value) or (code and value.__module__.partition(".")[0] in _NOT_THE_SCRIPTS):
+    if _is_closed(value):
         return
     if isinstance(value, dict | list | tuple):
         holders = [value] if len(value) <= _MAX_ITEMS else []
@@ -130,6 +146,42 @@ def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
     for holder in holders:
         keys = range(len(holder)) if isinstance(holder, list | tuple) else holder
         yield from ((holder, key) for key in list(keys) if isinstance(key, str | int))
+
+
+def _beyond(value: Any) -> Iterator[tuple[str, Any, Any]]:
+    """What a function names in other modules, and what no `__dict__` shows. Each with its way."""
+    if _is_closed(value) or type(value).__module__.startswith("regroup."):
+        return
+    if isinstance(value, types.FunctionType):
+        yield from _in_modules(value.__globals__, dict.fromkeys(_names_in(value.__code__)))
+        held = value.__kwdefaults__ or {}
+    elif isinstance(value, staticmethod | classmethod):
+        held = {"function": value.__func__}
+    elif isinstance(value, property):
+        held = {"function": value.fget}
+    else:
+        held = attributes.in_slots(value)
+    yield from ((name, held, name) for name in held)
+
+
+def _in_modules(space: Mapping[str, Any], names: Collection[str]) -> Iterator[tuple[str, Any, Any]]:
+    spaces, seen = [space], {id(space)}
+    for space in spaces:
+        modules = (space[name] for name in names if type(space.get(name)) is types.ModuleType)
+        for module in modules:
+            if id(own := vars(module)) not in seen and _may_be_the_scripts(module.__name__):
+                seen.add(id(own))
+                spaces.append(own)
+                yield from ((f"{module.__name__}.{n}", own, n) for n in names if n in own)
+
+
+def _is_closed(value: Any) -> bool:
+    code = isinstance(value, type | types.FunctionType)
+    return bool(kind_of(value)) or (code and not _may_be_the_scripts(value.__module__))
+
+
+def _may_be_the_scripts(module: str) -> bool:
+    return module.partition(".")[0] not in _NOT_THE_SCRIPTS
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
