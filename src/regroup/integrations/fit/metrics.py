@@ -1,16 +1,14 @@
 """What `self.log` and torchmetrics have gathered of the epoch so far."""
 
-import copy
-import sys
 from typing import Any
 
 import torch
 
+from regroup.state.parts import metrics
+
 _OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 _LATEST = {"metrics": "_callback_metrics", "logged": "_logged_metrics"}
 _LATEST |= {"shown": "_progress_bar_metrics"}
-_COUNTS = ("_update_count", "_num_vals_seen")
-_CACHES = ("_computed", "_forward_cache")
 
 
 class Metrics:
@@ -35,18 +33,13 @@ class Metrics:
             **{key: dict(getattr(connector, name)) for key, name in _LATEST.items()},
             "entries": entries,
             "sums": sums,
-            "torchmetrics": {name: _state_of(each) for name, each in self._objects().items()},
+            "torchmetrics": metrics.states_of(self._objects()),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for key, name in _LATEST.items():
             getattr(self._trainer._logger_connector, name).update(saved.get(key, {}))
-        objects, states = self._objects(), saved.get("torchmetrics", {})
-        for name in objects.keys() & states.keys():
-            objects[name]._computed = None
-            for attribute, value in states[name].items():
-                # Each its own copy: a collection shares states only once it has found its groups.
-                setattr(objects[name], attribute, copy.deepcopy(value))
+        metrics.load(self._objects(), saved.get("torchmetrics", {}))
 
     def resume_epoch(self, saved: dict[str, Any], batch: int) -> None:
         """In place of what the hooks that have run a second time have logged."""
@@ -86,14 +79,13 @@ class Metrics:
 
     def _objects(self) -> dict[str, Any]:
         """Those of the module, and of the callbacks' attributes."""
-        kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
         roots = {"": self._trainer.lightning_module}
         for each in self._trainer.callbacks:
             held = ((n, x) for n, x in vars(each).items() if isinstance(x, torch.nn.Module))
             roots |= {f"{each.state_key}.{name}": module for name, module in held}
         seen: set[torch.nn.Module] = set()
         modules = (pair for at, root in roots.items() for pair in root.named_modules(seen, at))
-        return {name: each for name, each in modules if isinstance(each, kind)}
+        return metrics.among(modules)
 
 
 def _entry_of(result: Any) -> dict[str, Any]:
@@ -104,14 +96,3 @@ def _entry_of(result: Any) -> dict[str, Any]:
     found = {name: getattr(result, name, None) for name in ("_forward_cache", *names)}
     values = {name: x.detach() for name, x in found.items() if isinstance(x, torch.Tensor)}
     return {"options": options, "values": values, "syncs": meta.sync.should}
-
-
-def _state_of(metric: Any) -> dict[str, Any]:
-    """Its `state_dict` is empty, unless a script has asked for more."""
-    return {
-        name: value
-        for name, value in vars(metric).items()
-        if name in metric._defaults
-        or name in _COUNTS
-        or (isinstance(value, torch.Tensor) and name not in _CACHES)
-    }

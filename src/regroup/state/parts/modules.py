@@ -11,6 +11,7 @@ from regroup.core.snapshot.manifest import TensorInfo
 from regroup.state.capture import leaves
 from regroup.state.capture.rebuild import Lazy
 from regroup.state.capture.tree import Cached, Path
+from regroup.state.parts import metrics
 from regroup.state.parts.gradients import Gradients
 from regroup.state.parts.kinds import Flags, Part, Source, fits
 from regroup.torch_compat import ddp, dtensors, state_dicts
@@ -65,6 +66,7 @@ class Module(Part):
             "frozen": bytes([not p.requires_grad for p in self._parameters.values()]),
             "eval": bytes([not module.training for module in self._modules.values()]),
             "gradients": self._gradients.state(self._parameters),
+            "metrics": metrics.states_of(self._metrics),
         }
 
     def flags(self) -> Flags:
@@ -135,6 +137,7 @@ class Module(Part):
         if self.wrapper:
             self.wrapper.require_forward_param_sync = extras.get("syncs", True)
         self._gradients.load(extras.get("gradients", {}), self._parameters)
+        metrics.load(self._metrics, extras.get("metrics", {}))
         if len(extras.get("frozen", b"")) == len(self._parameters) > 0:
             for parameter, frozen in zip(self._parameters.values(), extras["frozen"], strict=True):
                 if parameter.requires_grad == frozen:
@@ -157,6 +160,7 @@ class Module(Part):
         state = self.state()  # First: FSDP2 puts its shards back for it.
         self._modules: dict[str, torch.nn.Module] = dict(self.thing.named_modules())
         self._parameters: dict[str, torch.nn.Parameter] = dict(self.thing.named_parameters())
+        self._metrics = metrics.of_part(self.thing)
         self._customised = {
             n for n, m in self._modules.items() if state_dicts.customises_loading(m)
         }
