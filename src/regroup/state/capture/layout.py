@@ -71,13 +71,14 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 
 def form_of(found: Found) -> list[object]:
-    """All that a Layout depends on, and no address."""
+    """All that a Layout and the parts' lists of parameters depend on, and no address."""
     storages: dict[int, int] = {}
     objects: dict[int, int] = {}
     return [
         (
             (path, t.shape, t.dtype, t.device, t.requires_grad, t.stride(), type(t)),
             objects.setdefault(id(t), number),
+            id(t) if type(t) is torch.nn.Parameter else None,
             storages.setdefault(storage_of(t) or -1 - number, number),
             (local(t).storage_offset(), t.is_conj(), t.is_neg()),
         )
