@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 from regroup.core.errors import StateError
-from regroup.integrations.checksum import checksum_of
 from regroup.state.capture import tree
+from regroup.state.data.checksum import checksum_of
 from regroup.state.data.cursor import Cursor, Position, States, set_states, states_of
 from regroup.state.parts import generators
 from regroup.state.ranks import say

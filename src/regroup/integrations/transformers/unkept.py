@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from regroup.integrations.checksum import checksum_of
 from regroup.state.capture.layout import local
+from regroup.state.data.checksum import checksum_of
 
 _FEW = 8  # Of a container's items, or a module's parameters.
 _SAMPLES = 64  # Of a tensor's elements.

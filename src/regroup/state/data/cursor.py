@@ -11,11 +11,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from regroup.state.capture import rebuild, tree
+from regroup.state.data.checksum import checksum_of
 from regroup.state.parts import generators
 from regroup.state.ranks import say
 
 T = TypeVar("T")
 States = dict[str, bytes]
+
+_MAX_ELEMENTS = 4096  # Of a tensor that is read. One batch may be the whole dataset.
 
 
 @dataclasses.dataclass
@@ -33,8 +36,13 @@ class Position:
 class Cursor(Iterator[Any]):
     """Call `start`, iterate, and call `end_replay` once the loader has drawn what it had before."""
 
-    def __init__(self, source: Any, own: Mapping[str, Any], position: Position) -> None:
-        """`own` are the generators that the source may use beside the global ones."""
+    def __init__(
+        self, source: Any, own: Mapping[str, Any], position: Position, loads: bool = False
+    ) -> None:
+        """`own` are the generators that the source may use beside the global ones. If it `loads`
+        batches, the first one stands for their order: to read them all would cost too much.
+        """
+        self._loads = loads
         self.position = position
         self.replaying = position.begun
         self.starts = 0
@@ -71,8 +79,9 @@ class Cursor(Iterator[Any]):
 
     def end_replay(self) -> None:
         if self.replaying and self._order_differs:
+            who = "loader" if self._loads else "sampler"
             say(
-                "the sampler does not give this epoch's order again, so the epoch will repeat and"
+                f"the {who} does not give this epoch's order again, so the epoch will repeat and"
                 " miss samples. Has the data changed, or is its generator made with no seed?"
             )
         self.replaying, self.position.begun = False, True
@@ -82,10 +91,13 @@ class Cursor(Iterator[Any]):
         indices = self._call(self._drawn - 1, self._rest.__next__)
         if isinstance(indices, list | tuple) and all(type(index) is int for index in indices):
             self._order = hash((self._order, *indices))
+        elif self._loads and self._drawn == 1:
+            with contextlib.suppress(Exception):  # Not every subclass of Tensor can be read.
+                self._order = hash(int(checksum_of(indices, _MAX_ELEMENTS), 16))
         if not self.replaying:
             if self._drawn >= self.position.taken:
                 self.position.orders[self._drawn] = self._order
-        elif self.position.orders.get(self._drawn, self._order) != self._order:
+        elif self.position.orders.get(self._drawn, 0) not in (0, self._order):  # 0 is unknown.
             self._order_differs = True
         return indices
 

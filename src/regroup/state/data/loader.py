@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from regroup.core.errors import StateError
 from regroup.state.data import samplers
 from regroup.state.data.cursor import Cursor, Position, States, preserving, set_states, states_of
 from regroup.state.data.workers import LoaderCopy
@@ -83,6 +84,8 @@ class ResumableLoader(Iterator[Any]):
             self._restore_samplers(saved, outlived)
         if saved and saved["place"]:
             self._resume_epoch(saved)
+        if saved and not self._copy and getattr(loader, "persistent_workers", False):
+            _say_once("random draws in this loader's persistent workers may differ after a resume")
 
     def close(self) -> None:
         if self._saved:  # The script has not come back to it in this epoch.
@@ -95,7 +98,11 @@ class ResumableLoader(Iterator[Any]):
         self._position = self._batches = None
 
     def __next__(self) -> Any:
-        assert self._position
+        if self._position is None:
+            raise StateError(
+                "state.batches takes one loader at a time, and another has begun since this one;"
+                " give the other to State as regroup.Batches(loader), and call next on that"
+            )
         if self._batches is None:
             self._batches = self._start(self._position)
         self._position.taken += 1  # Also for an error, after which a script may go on.
@@ -219,14 +226,12 @@ class ResumableLoader(Iterator[Any]):
             self._source = samplers.seeded(loader, *position.seeds)
         if not self._copy and self._source is not loader:
             self._source = loader_state.loader_with(loader, {"batch_sampler": self._source})
-        if not self._copy and getattr(loader, "persistent_workers", False):
-            _say_once("random draws in this loader's persistent workers may differ after a resume")
         self._position = position
 
     def _start(self, position: Position) -> Iterator[Any]:
         if self._copy and self._had_workers and not self._copy.has_workers:
             self._copy.start_workers(self._own)
-        cursor = Cursor(self._source, self._own, position)
+        cursor = Cursor(self._source, self._own, position, loads=not self._copy)
         with preserving(cursor.generators() if cursor.replaying else {}):
             if self._copy:
                 batches = self._copy.batches(cursor)
