@@ -1,5 +1,7 @@
 """`--inject` with step=."""
 
+import re
+
 import pytest
 
 from regroup.core.drill.faults import Fault, parse_fault, spell_fault
@@ -32,6 +34,7 @@ def test_each_fault_strikes_once_at_its_step_and_the_job_resumes_there(jobs):
         ("exception", True),
     ]
     assert [job.fact(f"first{at}-{rank}") for at in (1, 2) for rank in (0, 1)] == [7, 7, 20, 20]
+    assert re.findall(r'File ".*/(.*)"', job.incidents[1]["traceback"]) == ["train.py"]
     assert "did not fire: the job ended first; step=51" in job.err
 
 

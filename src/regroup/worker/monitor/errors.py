@@ -12,7 +12,7 @@ from regroup import torch_compat
 from regroup.core.diagnosis import device_faults, stacks
 from regroup.core.diagnosis.device_faults import DeviceFault
 from regroup.core.diagnosis.evidence import Raised, nature_of
-from regroup.core.errors import StateError
+from regroup.core.errors import InjectedFault, StateError
 from regroup.core.text import MAX_TRACEBACK, clip, one_line, words_of
 from regroup.torch_compat import flag
 from regroup.torch_compat.notes import notes
@@ -22,6 +22,7 @@ _PACKAGE = str(Path(__file__).parents[2])
 _WORKER = f"{_PACKAGE}/worker/"
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _OUR_FRAME = re.compile(rf'  File "{re.escape(_PACKAGE)}/(worker|torch_compat)/')
+_ANY_OUR_FRAME = re.compile(rf'  File "{re.escape(_PACKAGE)}/')
 _MAX_CHAIN = 100
 
 
@@ -72,7 +73,8 @@ def _describe(error: BaseException, at: float, trace: TracebackType | None) -> R
     text = []
     if not (flag.attempt_ended() and is_our_doing(error)):  # Formatting would slow the restart.
         text = traceback.format_exception(type(error), error, trace)
-        text = [part for part in text if not _OUR_FRAME.match(part)]
+        ours = _ANY_OUR_FRAME if isinstance(error, InjectedFault) else _OUR_FRAME
+        text = [part for part in text if not ours.match(part)]
     if leaving and len(chain) == 1:  # No error: only the script's own line is of interest.
         stack = stacks.from_summaries(traceback.extract_tb(error.__traceback__))
         text = [stacks.show(stacks.users_end(stack)[-1:])]
