@@ -211,9 +211,9 @@ def test_several_ranks(jobs, export):
     for name in ("sharded", "ddp", "last"):
         state, err = part(name)
         assert_same(state, expected)
-        assert "differ in ddp.1.running_mean; rank 0's" in err if name == "ddp" else not err
+        assert "differ in 1.running_mean; rank 0's" in err if name == "ddp" else not err
     assert "not sharded over the whole job" in part("partly")[1]
     assert "only rank 1's shard" in part("partly", "--rank=1")[1]
-    assert "apart.0.weight differs between ranks 0 and 1" in part("apart")[1]
-    assert "only one of ranks 0 and 1 has stages.s0" in part("stages")[1]
+    assert ": 0.weight differs between ranks 0 and 1" in part("apart")[1]
+    assert "only one of ranks 0 and 1 has s0." in part("stages")[1]
     assert torch.equal(part("apart", "--rank=1")[0]["0.weight"], expected["0.weight"] + 1)

@@ -91,9 +91,9 @@ def _flat(state: Any, part: str) -> dict[str, torch.Tensor]:
         if not isinstance(key, str):
             raise StateError(f"{part} has the key {key!r}, {mend}")
         if not isinstance(value, torch.Tensor):
-            raise StateError(f"{part}.{key} is a {type(value).__name__}, {mend}")
+            raise StateError(f"{key} in {part} is a {type(value).__name__}, {mend}")
         if value.layout is not torch.strided or value.is_quantized:
-            raise StateError(f"{part}.{key} is sparse or quantized, {mend}")
+            raise StateError(f"{key} in {part} is sparse or quantized, {mend}")
         flat[key] = value.clone() if id(value) in seen else value
         seen.add(id(value))
     return flat

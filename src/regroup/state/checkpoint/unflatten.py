@@ -30,13 +30,13 @@ def state_dict_of(states: Iterable[Any], name: str) -> dict[str, Any]:
             shard = state["shards"][key]
             if not isinstance(shard, torch.Tensor):
                 raise StateError(
-                    f'{name}.{key} was left out by frozen="omit", so its shards cannot be put'
+                    f'{key} in {name} was left out by frozen="omit", so its shards cannot be put'
                     " together; resume the job, and have it save the model"
                 )
             # As under HYBRID_SHARD. Tensor parallelism would give shards that differ.
             first = shards.setdefault(key, {}).setdefault(number, shard)
             if not torch.equal(*(t.view(-1).view(torch.uint8) for t in (first, shard))):
-                raise StateError(f"ranks that should have the same shard of {name}.{key} differ")
+                raise StateError(f"ranks that should have the same shard of {key} in {name} differ")
     whole: dict[str, Any] = {}
     for key, (_, count, members) in layout.items():
         each = shards.pop(key)

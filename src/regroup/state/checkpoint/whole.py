@@ -33,7 +33,9 @@ def part_of(snapshot: Snapshot, name: str, rank: int | None, say: Say) -> Any:
     if unflatten.is_flat(own.outline):  # With a `rank`, the buffers are that one's.
         order = sorted(holders, key=lambda at: at != own.rank)
         return unflatten.state_dict_of((_Share(snapshot, name, at).whole() for at in order), name)
-    shards = [key for key, info in own.infos.items() if info.placements and not info.shared]
+    shards = [
+        own.shown(key) for key, info in own.infos.items() if info.placements and not info.shared
+    ]
     if shards and rank is None:
         raise StateError(
             f"{shards[0]} was not sharded over the whole job, or its replicas differed, so its"
@@ -46,7 +48,7 @@ def part_of(snapshot: Snapshot, name: str, rank: int | None, say: Say) -> Any:
         others = (_Share(snapshot, name, at) for at in holders[1:])
         _compare(own, tensors, others, say)
     state, decoder = own.decode(lambda info: tensors.get(info.key, info))
-    if omitted := [key for key, info in own.infos.items() if info.omitted]:
+    if omitted := [own.shown(key) for key, info in own.infos.items() if info.omitted]:
         _drop_omitted(state)
         say(
             f'it was saved with frozen="omit", so the file lacks {_some(omitted)}; load the base'
@@ -75,6 +77,10 @@ class _Share:
         self.outline = self.decode(lambda info: info)[0]
         self.infos = {info.key: info for info in _infos_in(self.outline, set())}
         self._snapshot = snapshot
+
+    def shown(self, key: str) -> str:
+        """As the exported file has it."""
+        return key.removeprefix(f"{self.name}.")
 
     def decode(self, tensor: Callable[[TensorInfo], Any]) -> tuple[Any, Decoder]:
         manifest = self.manifest
@@ -114,16 +120,16 @@ def _compare(
     for other in others:
         ranks = f"ranks {own.rank} and {other.rank}"
         if odd := sorted(own.infos.keys() ^ other.infos.keys()):
-            raise StateError(f"only one of {ranks} has {odd[0]}; {_MEND}")
+            raise StateError(f"only one of {ranks} has {own.shown(odd[0])}; {_MEND}")
         for key, info in own.infos.items():
             ours, theirs = info.omitted, other.infos[key].omitted
             if ours != theirs and not (ours and theirs and info.placements):
-                raise StateError(f"{key} differs between {ranks}; {_MEND}")
+                raise StateError(f"{own.shown(key)} differs between {ranks}; {_MEND}")
         for key, tensor in other.read(shared=False).items():
             if not _is_same(tensor, tensors[key]):
                 if tensor.shape != tensors[key].shape or not _is_buffer(own, own.infos[key]):
-                    raise StateError(f"{key} differs between {ranks}; {_MEND}")
-                differing[key] = None
+                    raise StateError(f"{own.shown(key)} differs between {ranks}; {_MEND}")
+                differing[own.shown(key)] = None
         if _values_of(other) != values:
             differing["the values that are no tensors"] = None
     if differing:
