@@ -10,6 +10,7 @@ import contextlib
 import csv
 import filecmp
 import os
+import shutil
 import time
 import uuid
 from pathlib import Path
@@ -131,6 +132,8 @@ class Table(Log):
         self._rows = max(len(_read(self._file)) - 1, 0) + len(logger.experiment.metrics)
         self._plain_log = logger.experiment.log_metrics
         shadow(logger.experiment, "log_metrics", self._count)
+        self._plain_rewrite = logger.experiment._rewrite_with_new_header
+        shadow(logger.experiment, "_rewrite_with_new_header", self._rewrite)
 
     def begin(self, saved: dict[str, Any] | None, is_over: bool) -> None:
         super().begin(saved, is_over)
@@ -146,9 +149,21 @@ class Table(Log):
     def _link(self) -> Path:
         return self._file.with_name(f".{self._file.name}")
 
+    @property
+    def _draft(self) -> Path:
+        return self._file.with_name(f".{self._file.name}.new")
+
     def _count(self, *args: Any, **kwargs: Any) -> None:
         self._plain_log(*args, **kwargs)
         self._rows += 1
+
+    def _rewrite(self, columns: list[str]) -> None:
+        """For a new column the logger empties its file first. The link has to outlast that."""
+        if self._link.exists() and self._link.samefile(self._file):
+            self._is_linked = False
+            shutil.copyfile(self._file, self._draft)
+            self._draft.replace(self._file)
+        self._plain_rewrite(columns)
 
     def _written(self) -> Any:
         self.logger.experiment.save()
@@ -177,10 +192,9 @@ class Table(Log):
         if not lines:
             self._file.unlink(missing_ok=True)
             return
-        draft = self._file.with_name(f".{self._file.name}.new")
-        with draft.open("w", newline="") as file:
+        with self._draft.open("w", newline="") as file:
             csv.writer(file).writerows(lines)
-        draft.replace(self._file)
+        self._draft.replace(self._file)
 
 
 def _read(path: Path) -> list[list[str]]:
