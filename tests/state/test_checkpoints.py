@@ -192,7 +192,7 @@ def test_with_no_whole_checkpoint_or_a_newer_format_it_stops(tmp_path):
     with pytest.raises(regroup.StateError, match=r"format 99.*upgrade"):
         run(tmp_path, 2)
     index.write_text("{")
-    with pytest.raises(regroup.StateError, match="no older one is whole"):
+    with pytest.raises(regroup.StateError, match="no older one is intact"):
         run(tmp_path, 2)
 
 

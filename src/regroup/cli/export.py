@@ -22,7 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("out", type=Path, help="a file that ends in .safetensors or .pt")
     part_help = "its name as given to State (default: model)"
     parser.add_argument("--part", default="model", metavar="NAME", help=part_help)
-    parser.add_argument("--step", type=count, metavar="N", help="default: the newest whole one")
+    parser.add_argument("--step", type=count, metavar="N", help="default: the newest intact one")
     rank_help = "take this rank's, of a part in which the ranks differ"
     parser.add_argument("--rank", type=count, metavar="N", help=rank_help)
     flags = parser.parse_args(arguments)

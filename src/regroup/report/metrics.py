@@ -122,7 +122,7 @@ def _of_overview(now: Overview) -> Iterator[Metric]:
         ("regroup_step", "How many steps are done.", now.step),
         ("regroup_step_seconds", "What a step has taken of late.", now.step_s),
         ("regroup_idle_seconds", "Since this node's last step or collective.", now.idle_s),
-        ("regroup_last_step", "Of the newest whole snapshot.", now.snapshot_step),
+        ("regroup_last_step", "Of the newest complete snapshot.", now.snapshot_step),
         ("regroup_snapshot_age_seconds", "That snapshot's age.", now.snapshot_age_s),
         ("regroup_checkpoint_step", "Of the newest checkpoint on disk.", now.checkpoint_step),
         ("regroup_checkpoint_age_seconds", "That checkpoint's age.", now.checkpoint_age_s),

@@ -58,6 +58,8 @@ class Placing:
     def check(self, info: TensorInfo) -> None:
         """Also so that nothing is made larger than what was saved of it, whatever it claims."""
         leaves.dtype_named(info.dtype)
+        if not (info.shared or self._same_ranks) and set(info.placements.split(";")[1:]) - {"R"}:
+            raise self._not_reshardable(info)
         # Other nodes are asked only for the shards that this rank needs.
         partial = self._snapshot.in_memory and bool(info.placements)
         # And other ranks may have left out theirs, of a frozen weight that has changed only here.
@@ -84,6 +86,9 @@ class Placing:
         return torch.equal(saved.to(own.device), own)
 
     def use(self, info: TensorInfo, target: torch.Tensor) -> None:
+        """Fills the target, or one like it with the placements that were saved."""
+        if dtensors.is_sharded(target) and not info.shared:
+            target = self._placed_as_saved(info, target)
         twin = self.placed.get(info.same_as)
         if twin is None or local(twin).data_ptr() != local(target).data_ptr():
             self._fill(info, target)
@@ -115,6 +120,32 @@ class Placing:
             ):
                 self._bases[info.storage] = data.untyped_storage()
 
+    def _placed_as_saved(self, info: TensorInfo, target: torch.Tensor) -> torch.Tensor:
+        """A rank's own values mean something else under other placements.
+
+        The gradient of a replicated parameter may be Partial, and an optimizer may keep its state
+        of a shard in a plain tensor.
+        """
+        if not self._same_ranks:
+            raise self._not_reshardable(info)
+        if not info.placements:
+            is_state = not isinstance(target, torch.nn.Parameter) and dtensors.is_cut(target)
+            if is_state and any(other.placements for other in self._manifest.tensors):
+                return torch.empty_like(local(target))
+            return target
+        if (placed := dtensors.placed_as(target, info.placements)) is None:
+            raise StateError(
+                f"{info.key} was not sharded over the whole job, or its replicas differed, so it"
+                " cannot be given other placements; shard it as when it was saved"
+            )
+        return placed
+
+    def _not_reshardable(self, info: TensorInfo) -> StateError:
+        return StateError(
+            f"{info.key} was not sharded over the whole job, or its replicas differed, so"
+            f" it cannot be resharded; resume with {self._snapshot.world_size} ranks"
+        )
+
     def _new(self, info: TensorInfo) -> torch.Tensor:
         dtype = leaves.dtype_named(info.dtype)
         if info.placements:
@@ -140,11 +171,6 @@ class Placing:
     def _fill(self, info: TensorInfo, target: torch.Tensor) -> None:
         offsets = None
         if dtensors.is_sharded(target):
-            if not (info.shared or self._same_ranks):
-                raise StateError(
-                    f"{info.key} was not sharded over the whole job, or its replicas differed, so"
-                    f" it cannot be resharded; resume with {self._snapshot.world_size} ranks"
-                )
             target, offsets = dtensors.shard_of(target)
             if offsets is None and info.shared:
                 raise StateError(f"{info.key} is sharded over only some ranks, unlike when saved")
@@ -243,4 +269,4 @@ def _extent(infos: Iterable[TensorInfo]) -> int:
 
 
 def _not_whole(info: TensorInfo) -> StateError:
-    return StateError(f"the saved {info.key} is not whole: did the ranks keep different state?")
+    return StateError(f"the saved {info.key} is incomplete: did the ranks keep different state?")

@@ -48,7 +48,7 @@ def newest(
     if agreed.finding.refusal:
         raise StateError(agreed.finding.refusal)
     if search.damaged and not (snapshot or in_memory):
-        why = "and no older one is whole; move it away to start afresh"
+        why = "and no older one is intact; move it away to start afresh"
         repeats = not any(one.unreadable for one in search.damaged)
         raise StateError(f"{search.damaged[0].damage}, {why}", repeats=repeats)
     back = listing.folder_of(directory, step).name if snapshot else "the snapshot in memory"

@@ -78,7 +78,7 @@ def _open(directory: Path, asked: int | None, say: Say) -> tuple[Path, Snapshot]
     others = [step for step in steps if step != asked]
     if asked is not None and others:
         raise StateError(f"{damages[0]}; the other steps in {directory} are {_listed(others)}")
-    raise StateError(f"{damages[0]}, and no other is whole; restore its files from a copy")
+    raise StateError(f"{damages[0]}, and no other is intact; restore its files from a copy")
 
 
 def _flat(state: Any, part: str) -> dict[str, torch.Tensor]:
