@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 import urllib.request
@@ -13,6 +14,7 @@ from pathlib import Path
 import msgspec
 import pytest
 from harness import GLOO, ROOT, free_port, needs_queues, needs_recorder
+from servers import NO_ETCD, Etcd
 
 from regroup import cli
 from regroup.cli.parser import Parser
@@ -114,6 +116,18 @@ def test_two_nodes_on_one_machine_with_a_secret(jobs):
     nodes = [paste(jobs, export + trial, **home) for _ in range(2)]
     facts = [path for node in nodes for path in node.ends(0).facts.iterdir()]
     assert {path.name: path.read_text() for path in facts} == {"ran0": "false", "ran1": "false"}
+
+
+@pytest.mark.skipif(not shutil.which("etcd"), reason=NO_ETCD)
+def test_a_node_in_etcd_and_within_a_range_of_ports(jobs, tmp_path):
+    """With one node for eight, and loopback for the cluster's hosts and interface."""
+    jobs.script("mark('port', int(os.environ['MASTER_PORT']))")
+    with contextlib.closing(Etcd(tmp_path)) as etcd:
+        for page in ("etcd", "networks"):
+            line = first("sh", page).replace("--nnodes 8", "--nnodes 1").replace("ib0", "lo")
+            line = line.replace("e1,e2,e3", etcd.endpoints).replace("run7", page)
+            port = paste(jobs, line).ends(0).fact("port")
+            assert page == "etcd" or 30000 <= port <= 30009
 
 
 def flags_in(text):

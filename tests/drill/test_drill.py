@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from harness import GLOO, needs_recorder
+from harness import GLOO, ROOT, needs_recorder
 from msgspec.structs import replace
 
 from regroup.cli import main
@@ -128,13 +128,23 @@ def rows(job):
 @pytest.mark.slow
 @needs_recorder
 def test_a_script_that_never_ends_recovers_from_each_fault(jobs):
+    """Under the guide's command. As Hydra does, the script turns an exception into an exit."""
+    guide = (ROOT / "docs/drills.md").read_text()
+    flags = re.search(r"```sh\nregroup drill (.*) train.py\n", guide)[1]
     faults = " ".join(f"--inject {kind}:after=0.2" for kind in ("raise", "kill", "hang", "freeze"))
     job = start(
         jobs,
-        f"--nproc-per-node 2 --hang-timeout 2 {faults}",
+        f"{flags} --hang-timeout 2 {faults}",
         GLOO,
         "assert sys.argv[1:] == ['--compare', '--inject', 'mine']\n",
-        "import regroup\nfor _ in regroup.State().steps(10**9):\n    dist.barrier()",
+        """
+        import regroup
+        try:
+            for _ in regroup.State().steps(10**9):
+                dist.barrier()
+        except Exception:
+            sys.exit(1)
+        """,
     ).ends(0)
     verdicts = ["exception, rank 1", "signal, rank 0", "hang, rank 1", "hang, rank 0"]
     assert [row[1] for row in rows(job)] == verdicts

@@ -83,8 +83,9 @@ def test_the_cuda_build_reads_the_clock_and_never_traps(tmp_path, source):
 
 
 def check_the_example(jobs, *arguments):
-    sizes = ("--nproc-per-node=3", "--max-restarts=1")
-    job = jobs.start(*REGROUP, *sizes, EXAMPLE / "exchange.py", *arguments).ends(0)
+    guide = (ROOT / "docs/kernels.md").read_text()
+    *flags, example = re.search(r"```sh\nregroup run (.*)", guide)[1].split()
+    job = jobs.start(*REGROUP, *flags, ROOT / example, *arguments).ends(0)
     assert (job.incident["kind"], job.incident["rank"]) == ("signal", 2)
     assert sorted(re.findall(r"rank (\d): step 3 was aborted \(outcome 1\)", job.out)) == ["0", "1"]
     assert sorted(re.findall(r"rank (\d): the sums of all 4 steps", job.out)) == ["0", "1", "2"]
