@@ -215,14 +215,27 @@ def test_a_stream_that_comes_in_another_order_is_reported(tmp_path, capsys, seed
     assert ("does not give this epoch's order again" in capsys.readouterr().err) == (seed is None)
 
 
-def test_a_streams_persistent_workers_are_reported_between_epochs_too(tmp_path, capsys):
+class Prefetcher:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+@pytest.mark.parametrize("case", ["a stream", "wrapped", "left early", "exact"])
+def test_persistent_workers_that_may_draw_otherwise_are_reported(tmp_path, capsys, case):
     _say_once.cache_clear()
     for stop in (1, 2):
-        loader = DataLoader(Stream(0), 60, num_workers=1, persistent_workers=True)
+        data = Stream(0) if case == "a stream" else range(60)
+        loader = DataLoader(data, 20, num_workers=1, persistent_workers=True)
         state = regroup.State()
         for _ in state.epochs(stop, directory=tmp_path):
-            list(state.batches(loader))
-        assert ("persistent workers may differ" in capsys.readouterr().err) == (stop == 2)
+            for _ in state.batches(Prefetcher(loader) if case == "wrapped" else loader):
+                if case == "left early" and state.batch == 1:
+                    break
+        said = "persistent workers may differ" in capsys.readouterr().err
+        assert said == (stop == 2 and case != "exact")
 
 
 def test_two_loaders_side_by_side_are_refused():

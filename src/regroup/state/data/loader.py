@@ -42,6 +42,7 @@ class ResumableLoader(Iterator[Any]):
         self._batches: Iterator[Any] | None = None
         self._source: Any = None
         self._restored = self._had_workers = False
+        self._left_early = False  # The last epoch, so workers have drawn for batches not taken.
         self._own: dict[str, Any] = {}  # The generators that the loader can reach.
         self._samplers: list[Any] = []
         self._first: States = {}  # The samplers' attributes as first seen.
@@ -84,7 +85,7 @@ class ResumableLoader(Iterator[Any]):
             self._restore_samplers(saved, outlived)
         if saved and saved["place"]:
             self._resume_epoch(saved)
-        if saved and not self._copy and getattr(loader, "persistent_workers", False):
+        if saved and samplers.has_persistent_workers(loader) and not self._knows_workers(saved):
             _say_once("random draws in this loader's persistent workers may differ after a resume")
 
     def close(self) -> None:
@@ -95,6 +96,7 @@ class ResumableLoader(Iterator[Any]):
             moved = {name for name in after if after[name] != self._before.get(name)}
             self._carried = {name: after[name] for name in after.keys() & {*moved, *self._carried}}
             self._had_workers = bool(self._copy and self._copy.has_workers)
+            self._left_early = not self.is_at_end
         self._position = self._batches = None
 
     def __next__(self) -> Any:
@@ -132,12 +134,14 @@ class ResumableLoader(Iterator[Any]):
             "workers": self._copy.workers if self._copy else {},
             "worker_count": getattr(self._loader, "num_workers", 0),
             "had_workers": self._had_workers,
+            "left_early": self._left_early,
             "seeding": self._copy.sampler.seeding if self._copy else {},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """It takes effect at `open`, when the loader is known."""
         self._saved, self._restored = state or None, False
+        self._left_early = state.get("left_early", False)
         self._position = self._batches = self._copy = self._loader = None
         self._own, self._samplers, self._carried, self._initial = {}, [], {}, {}
 
@@ -170,6 +174,11 @@ class ResumableLoader(Iterator[Any]):
         if not lasting:
             self._copy = LoaderCopy(loader) if samplers.can_skip(loader) else None
         self._loader = loader
+
+    def _knows_workers(self, saved: dict[str, Any]) -> bool:
+        """Their generators are known again once each has given a batch."""
+        behind = self._left_early and self.taken < saved["worker_count"]
+        return self._copy is not None and not behind
 
     def _restore_samplers(self, saved: dict[str, Any], outlived: bool) -> None:
         states, attributes = saved["generators"], saved["attributes"]

@@ -32,6 +32,12 @@ def is_indexed(loader: Any) -> bool:
     )
 
 
+def has_persistent_workers(loader: Any) -> bool:
+    """Also inside a wrapper, such as a progress bar or a prefetcher."""
+    held = (x for x in getattr(loader, "__dict__", {}).values() if isinstance(x, DataLoader))
+    return any(getattr(each, "persistent_workers", False) for each in (loader, *held))
+
+
 def chain(loader: Any) -> list[Any]:
     """What decides the order of its samples, outermost first."""
     if not is_indexed(loader):
