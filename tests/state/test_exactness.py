@@ -77,6 +77,27 @@ def test_the_replicas_of_a_dtensor_are_compared_too(jobs):
     assert sums(run(jobs, jobs.script(MODEL, script), "fault")) == [[0, 27], [32, 23]]
 
 
+def test_a_ranks_own_values_come_back_under_their_own_placements(jobs):
+    script = """
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+    mesh = dist.init_device_mesh("cpu", (2,))
+    def filled(value, placement):
+        return DTensor.from_local(torch.full((2,), float(value)), mesh, [placement])
+    model = nn.ParameterList([filled(0, Replicate()), filled(0, Shard(0))])
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in regroup.State(model=model, optimizer=optimizer).steps(4, every=1):
+        assert not (FAULT and step == 3)
+        if step == 0:  # As SequenceParallel leaves it, and as an optimizer of local shards does.
+            model[0].grad = filled(1 + RANK, Partial())
+            optimizer.state[model[1]]["average"] = torch.full((2,), float(RANK))
+    average = optimizer.state[model[1]]["average"]
+    mark(f"sum{RANK}", [model[0].grad.full_tensor()[0].item(), repr(average)])
+    dist.destroy_process_group()
+    """
+    resumed = sums(run(jobs, jobs.script(MODEL, script), "fault"))
+    assert resumed == [[3, "tensor([0., 0.])"], [3, "tensor([1., 1.])"]]
+
+
 @pytest.mark.parametrize("part", ["zero", "zero.optim"])
 def test_zero(jobs, part):
     script = f"""

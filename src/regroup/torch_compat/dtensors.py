@@ -51,7 +51,38 @@ def ranks_with_shard(tensor: Any) -> tuple[int, ...]:
 
 
 def placements_of(tensor: Any) -> str:
-    return f"{tensor.device_mesh.mesh_dim_names};{';'.join(map(str, tensor.placements))}"
+    return f"{tensor.device_mesh.mesh_dim_names};{';'.join(map(_name_of, tensor.placements))}"
+
+
+def _name_of(placement: Any) -> str:
+    """Older torch does not say how a Partial is reduced."""
+    return f"P({placement.reduce_op})" if str(placement) == "P" else str(placement)
+
+
+def is_cut(tensor: Any) -> bool:
+    return not all(p.is_replicate() or p.is_partial() for p in tensor.placements)
+
+
+def placed_as(tensor: Any, placements: str) -> torch.Tensor | None:
+    """This DTensor, or an empty one like it if they differ in what has yet to be reduced.
+
+    None if the placements cut it in another way.
+    """
+    module, wanted = sys.modules["torch.distributed.tensor"], placements.split(";")[1:]
+    own = list(map(_name_of, tensor.placements))
+    if wanted == own:
+        return tensor  # type: ignore[no-any-return]
+    uncut = [module.Replicate(), *map(module.Partial, ("sum", "avg", "max", "min", "product"))]
+    known = {_name_of(placement): placement for placement in uncut}
+    pairs = list(zip(own, wanted, strict=False))
+    if len(own) != len(wanted) or not all(a == b or {a, b} <= known.keys() for a, b in pairs):
+        return None
+    each = [known.get(name, old) for name, old in zip(wanted, tensor.placements, strict=True)]
+    empty, form = torch.empty_like(local_of(tensor)), (tensor.shape, tensor.stride())
+    made: torch.Tensor = module.DTensor.from_local(
+        empty, tensor.device_mesh, each, shape=form[0], stride=form[1]
+    )
+    return made
 
 
 def new_sharded(
