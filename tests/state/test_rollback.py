@@ -7,12 +7,15 @@ import pytest
 import regroup
 from regroup.core.errors import StateError
 from regroup.core.snapshot.generations import Token
-from regroup.core.wire.snapshots import BackTo
+from regroup.core.snapshot.manifest import Manifest
+from regroup.core.wire.snapshots import BackTo, SnapshotName
 from regroup.process import generations, storage
 from regroup.state import directories
+from regroup.state.capture.placing import Snapshot
 from regroup.state.checkpoint import listing, publishing, rollback, writing
 from regroup.state.loop import Loop
 from regroup.state.settings import Settings
+from regroup.worker import identity
 
 OLD, OURS = Token("0123abcd", 0), Token("0123abcd", 1)
 
@@ -86,9 +89,19 @@ def test_a_damaged_checkpoint_is_refused(directory):
 
 def test_a_folder_that_is_new_at_each_start_goes_back_to_the_old_one(tmp_path):
     old, new = (tmp_path / "2027-01-05" / time for time in ("03-15-00", "04-00-59"))
-    back_to = BackTo(10, os.fsencode(old))
+    back_to = BackTo(10, os.fsencode(old), 0)
     assert directories.to_resume_from(new, back_to) == old
     assert directories.to_resume_from(tmp_path, back_to) == tmp_path
-    for found in (None, 11):
+
+
+def test_a_later_checkpoint_is_taken_only_if_the_job_has_written_it_since(tmp_path, monkeypatch):
+    def of_attempt(number):
+        name = None if number is None else SnapshotName("0/0", number, 11)
+        return Snapshot(1, {0: Manifest(11, {}, (), (), name=name)}, None)
+
+    monkeypatch.setattr(identity, "attempt", lambda: 4)
+    back_to = BackTo(10, os.fsencode(tmp_path), 2)
+    directories.check_rollback(back_to, tmp_path, of_attempt(3))
+    for found in (None, *map(of_attempt, (2, 4, None))):
         with pytest.raises(StateError, match="rolled back to step 10"):
             directories.check_rollback(back_to, tmp_path, found)

@@ -11,9 +11,11 @@ from pathlib import Path
 from regroup.core.errors import StateError
 from regroup.core.snapshot.identity import without_stamps
 from regroup.core.wire.snapshots import BackTo
+from regroup.state.capture.placing import Snapshot
 from regroup.state.checkpoint import listing
 from regroup.state.ranks import say
 from regroup.state.settings import Settings
+from regroup.worker import identity
 
 _MINUTE = re.compile(r"(?<!\d)(20\d\d)" + r"\D?(\d\d)" * 4)
 _UNIX_TIME = re.compile(r"(?<!\d)([12]\d{9})(?:\d{3})?(?!\d)")
@@ -29,12 +31,15 @@ def to_resume_from(directory: Path | None, back_to: BackTo | None) -> Path | Non
     return directory
 
 
-def check_rollback(back_to: BackTo, directory: Path | None, found: int | None) -> None:
+def check_rollback(back_to: BackTo, directory: Path | None, found: Snapshot | None) -> None:
+    """The job may have trained since, and then lost every node that knew of that."""
     asked = f"the job was rolled back to step {back_to.step} in {os.fsdecode(back_to.directory)}"
     if found is None:
         raise StateError(f"{asked}, and the loop finds no checkpoint in {directory}; give it that")
-    if found > back_to.step:
-        raise StateError(f"{asked}, which now has a checkpoint of step {found}; move that away")
+    if (step := found.step) > back_to.step:
+        name = found.manifests[0].name
+        if not (name and back_to.attempt < name.attempt < identity.attempt()):
+            raise StateError(f"{asked}, which now has a checkpoint of step {step}; move that away")
 
 
 def check(settings: Settings) -> None:

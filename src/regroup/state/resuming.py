@@ -40,7 +40,7 @@ def choose(sink: Sink, in_memory: Snapshot | None, directory: Path | None, step:
         if newer:
             snapshot, folder = newer, listing.folder_of(directory, newer.step)
     if sink.back_to:
-        directories.check_rollback(sink.back_to, directory, snapshot.step if snapshot else None)
+        directories.check_rollback(sink.back_to, directory, snapshot)
     if snapshot and snapshot.step >= step:
         return Beginning(snapshot.step, snapshot, folder)
     return Beginning(step)

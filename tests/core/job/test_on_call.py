@@ -154,6 +154,7 @@ def test_a_rollback_is_remembered_through_a_fault_before_the_loop():
     cluster.wait_for(lambda: len(cluster.runs) == 3)
     [given_up] = cluster.runs[2].start.given_up.values()
     assert given_up.back_to.step == resumed_at(cluster, 2) == cluster.checkpoints[0][1]
+    assert given_up.back_to.attempt == 0
 
 
 def test_a_rollback_gives_up_every_later_snapshot_of_its_directory():

@@ -137,7 +137,8 @@ def rolled_back(
             if other.whole.directory != old.whole.directory or other.whole.name.step <= step
         }
         whole, loop = replace(old.whole, replica=None), replace(old.loop, rolled_back=True)
-        left[request.state] = Kept(whole, (), loop, back_to=BackTo(step, request.directory))
+        back_to = BackTo(step, request.directory, one.rolled_back.attempt)
+        left[request.state] = Kept(whole, (), loop, back_to=back_to)
     given_up = {state: other for state, other in left.items() if other.back_to}
     return {state: other for state, other in left.items() if state not in given_up}, given_up
 

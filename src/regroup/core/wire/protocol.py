@@ -14,7 +14,7 @@ from regroup.core.wire.progress import Account, Idle, Progressed, Spent, Straggl
 from regroup.core.wire.record import Record
 from regroup.core.wire.snapshots import Checkpoint, Resume, Saves, Whole
 
-VERSION = 12  # Nodes refuse each other unless theirs are equal. Raise it with any record's change.
+VERSION = 13  # Nodes refuse each other unless theirs are equal. Raise it with any record's change.
 
 Outcome = Literal["running", "succeeded", "failed", "stopped"]
 Purpose = Literal["verdict", "hang", "status"]

@@ -129,6 +129,7 @@ class BackTo(Record, frozen=True):
 
     step: int
     directory: bytes
+    attempt: int  # The last one before the rollback.
 
 
 class Named(Record, frozen=True, tag="answer.named"):
