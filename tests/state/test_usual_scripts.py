@@ -132,6 +132,19 @@ def test_the_gradients_of_a_layer_that_was_made_anew(jobs):
     assert jobs.run(script, ranks=1, restarts=1).ends(0).fact("gradient") == 4
 
 
+def test_an_added_layer_that_holds_no_tensor_is_not_lost(jobs):
+    script = """
+    import torch, regroup
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    for step in regroup.State(model=model).steps(5, every=1):
+        assert ATTEMPT or step < 4
+        if step == 2:
+            model.append(torch.nn.Dropout())
+    assert len(model) == 2
+    """
+    assert "model.1 cannot be kept" in jobs.run(script, ranks=1, restarts=1).ends(0).err
+
+
 def test_a_numpy_generator_spawns_the_same_children(tmp_path):
     def script(folder, stop):
         kept, drawn = {"first": numpy.random.default_rng(0)}, []

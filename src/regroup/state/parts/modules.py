@@ -36,6 +36,7 @@ class Module(Part):
     def to_encode(self) -> Any:
         tensors = self._tree.tensors()
         if self._tree.is_outdated:
+            self.note_form()  # A layer that holds no tensor changes nothing else.
             self._plan()
             tensors = self._tree.tensors()
         if tensors is None:
