@@ -51,7 +51,7 @@ def trl_restart(runs: int) -> Listing:
     notes = [
         f"Ratio (torchrun / regroup): {ratio:.3g}. Target: ≥ {GOAL}. Met: {met(ratio >= GOAL)}.",
         f"Under regroup a rank is killed {STANDBYS_READY_S} s into each attempt's training, when"
-        " the standbys have their imports. torchrun prepares nothing, so there it is killed after"
+        " the next ranks have their imports. torchrun prepares nothing, so there it is killed after"
         " 1 s, once there is a checkpoint. The steps that it does again are not counted. A phase"
         " ends when the slower rank has ended it.",
     ]

@@ -30,7 +30,7 @@ def finite(runs: int) -> Listing:
         ["State", "Without", "With", "Ratio", "Target", "Met", "Wall ratio", "At a loop's start"],
         [
             f"One thread a rank, and at least {LEAST_SAMPLES} samples of each, taken in turns. All "
-            "tensors are parameters. Only the capture is timed, without the vote. At a loop's "
+            "tensors are parameters. Only the copy and check are timed. At a loop's "
             "start each rank reads all of its tensors once."
         ],
     )

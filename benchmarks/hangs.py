@@ -65,14 +65,14 @@ def _verdict_times_s(trials: Sequence[Trial], *flags: str) -> list[float]:
 
 def watching(runs: int) -> Listing:
     shares, rates = _probe_shares(runs)
-    rows = [bounded("A rank's probe thread: share of a core", "%", shares, 1)]
+    rows = [bounded("regroup's thread in a rank: share of a core", "%", shares, 1)]
     for label, ranks, blamed in _simulated_jobs():
         times_s = [_diagnosis_time_s(ranks, blamed) for _ in range(runs)]
         rows.append(bounded(f"Diagnosis of {SIMULATED_RANKS:,} ranks: {label}", "s", times_s, 1))
     return Listing(
-        "watching: what it costs a rank, and the agent",
+        "watching: what it costs a rank, and the launcher",
         rows,
-        notes=[f"The probes watched 2 ranks at {spread(rates, 'collectives a second')}."],
+        notes=[f"It watched 2 ranks at {spread(rates, 'collectives a second')}."],
     )
 
 

@@ -38,8 +38,12 @@ FIGURES = {
     "launch": ("Launch to the first step on all ranks", "s", ratio_at_least(1.8)),
     "own_cpu": ("CPU time of the launcher's processes until then", "s", None),
     "own_pss": ("PSS of the launcher's processes then", "MB", None),
-    "share": ("Training: share of a core for those and the probes", "%", under(1, "%")),
-    "rss": ("Training: the agent's RSS", "MB", under(60, "MB")),
+    "share": (
+        "Training: share of a core for those and regroup's thread in each rank",
+        "%",
+        under(1, "%"),
+    ),
+    "rss": ("Training: the RSS of the launcher's main process", "MB", under(60, "MB")),
     "pss": ("Training: the whole job's PSS", "MB", ratio_at_least(1)),
 }
 

@@ -22,7 +22,7 @@ def many_restarts(runs: int) -> Listing:
             pids.add(pid)
             if attempt in (tenth, RESTARTS):
                 time.sleep(SETTLE_S)
-                owners = {"The agent": job.process, "Rank 0": psutil.Process(pid)}
+                owners = {"The launcher": job.process, "Rank 0": psutil.Process(pid)}
                 holdings.append(_holdings(owners))
                 (job.folder / f"go-{attempt}").touch()
         faults = [line.split() for line in (job.folder / "faults").read_text().splitlines()]

@@ -61,7 +61,7 @@ def many_tensors(runs: int) -> Listing:
         cells = [spread(times[name], "ms") for name in ("snapshot", "snapshot, CPU", "state_dict")]
         rows.append([label, *cells, met(median(times["snapshot"]) < FIXED_MS)])
     return Listing(
-        "many-tensors: a whole snapshot of 2,000 small tensors, with its check and its vote",
+        "many-tensors: a snapshot of 2,000 small tensors, with its check for NaNs",
         rows,
         ["State", "regroup", "Its CPU time", "The `state_dict` calls alone", f"< {FIXED_MS} ms"],
     )
