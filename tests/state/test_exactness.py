@@ -98,6 +98,21 @@ def test_a_ranks_own_values_come_back_under_their_own_placements(jobs):
     assert resumed == [[3, "tensor([0., 0.])"], [3, "tensor([1., 1.])"]]
 
 
+def test_a_rank_is_not_given_another_ranks_shard(jobs):
+    script = """
+    from torch.distributed.fsdp import fully_shard
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=tuple(sys.argv[1:]))
+    model = fully_shard(nn.Linear(4, 4), mesh=mesh["shard"])
+    for _ in regroup.State(model=model).steps(1, directory="kept"):
+        pass
+    dist.destroy_process_group()
+    """
+    script = jobs.script(MODEL, script)
+    run(jobs, script, "stage", "shard", ranks=4).ends(0)
+    swapped = run(jobs, script, "shard", "stage", ranks=4).ends(1)
+    assert re.search(r"saved shard . of 2 along 'shard' of 'model', and now holds", swapped.err)
+
+
 @pytest.mark.parametrize("part", ["zero", "zero.optim"])
 def test_zero(jobs, part):
     script = f"""

@@ -63,6 +63,19 @@ def is_cut(tensor: Any) -> bool:
     return not all(p.is_replicate() or p.is_partial() for p in tensor.placements)
 
 
+def own_shards(tensors: Iterable[Any]) -> str:
+    """Which shards this rank holds of those that are cut over only a part of the job."""
+    found = set()
+    for tensor in filter(is_sharded, tensors):
+        mesh = tensor.device_mesh
+        if mesh.size() != dist.get_world_size() and (coordinate := mesh.get_coordinate()):
+            names = mesh.mesh_dim_names or range(mesh.ndim)
+            dimensions = zip(tensor.placements, names, coordinate, mesh.shape, strict=True)
+            cut = (rest for placement, *rest in dimensions if not placement.is_replicate())
+            found |= {f"{at} of {size} along {name!r}" for name, at, size in cut if size > 1}
+    return ", ".join(sorted(found))
+
+
 def placed_as(tensor: Any, placements: str) -> torch.Tensor | None:
     """This DTensor, or an empty one like it if they differ in what has yet to be reduced.
 

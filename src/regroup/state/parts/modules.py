@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from regroup.core.errors import StateError
 from regroup.core.snapshot.manifest import TensorInfo
 from regroup.state.capture import leaves
 from regroup.state.capture.rebuild import Lazy
@@ -68,6 +69,7 @@ class Module(Part):
             "eval": bytes([not module.training for module in self._modules.values()]),
             "gradients": self._gradients.state(self._parameters),
             "metrics": metrics.states_of(self._metrics),
+            "shards": self._shards,
         }
 
     def flags(self) -> Flags:
@@ -90,6 +92,13 @@ class Module(Part):
         tensor: Any
         if not isinstance(saved, dict):
             raise self._mismatch("it is no module's state")
+        shards = self.saved_extras.get("shards")
+        if source.same_ranks and shards and self._shards and shards != self._shards:
+            raise StateError(
+                f"this rank saved shard {shards} of {self.name!r}, and now holds {self._shards}."
+                " A DTensor whose mesh is only a part of the job cannot be resharded;"
+                " build the mesh as when it was saved"
+            )
         for key in {**own, **saved}:
             info, tensor = saved.get(key), own.get(key)
             is_parameter = isinstance(tensor, torch.nn.Parameter) or key in self._parameters
@@ -162,6 +171,7 @@ class Module(Part):
         self._modules: dict[str, torch.nn.Module] = dict(self.thing.named_modules())
         self._parameters: dict[str, torch.nn.Parameter] = dict(self.thing.named_parameters())
         self._metrics = metrics.of_part(self.thing)
+        self._shards = dtensors.own_shards(self._parameters.values())
         self._customised = {
             n for n, m in self._modules.items() if state_dicts.customises_loading(m)
         }
