@@ -199,6 +199,7 @@ class Machine(Process):
             self.template.alive = False
             for _, failed in self.forks:
                 failed()
+            self.cluster.hurt_writes |= any(writer.alive for writer in self.writers.values())
             self.kill_writer()
             self.send(self.template, self.handle, e.TemplateDied())
 
