@@ -310,9 +310,9 @@ def test_a_months_text_is_short_and_begins_its_hosts_with_the_worst():
     assert rows[9].startswith("and 393 more") and text.count("\n") < 80
 
 
-def test_the_same_goes_only_for_the_ranks_not_yet_named(report):
+def test_all_ranks_that_failed_alike_are_named(report):
     _, out, _ = report(with_incident(kind="exception", rank=1, ranks=[0, 1, 2]))
-    assert "The same goes for ranks 0, 2." in out
+    assert "That goes for each of ranks 0-2." in out
 
 
 def test_a_running_job_by_its_pid(jobs):

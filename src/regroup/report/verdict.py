@@ -102,8 +102,7 @@ def _description(incident: Incident, occasion: str = "") -> list[str]:
         where = f", at {party.where}" if party.where else ""
         lines.append(f"    {name_ranks(party.ranks)}: {party.doing}{where}")
     if len(incident.ranks) > 1 and incident.kind not in _OF_ALL_ITS_RANKS:
-        others = (rank for rank in incident.ranks if rank != incident.rank)
-        lines.append(f"The same goes for {name_ranks(others)}.")
+        lines.append(f"That goes for each of {name_ranks(incident.ranks)}.")
     return lines
 
 
