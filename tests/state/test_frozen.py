@@ -114,7 +114,7 @@ def test_what_is_left_out_is_missing_from_exports(tmp_path):
     dcp_to_torch_save(tmp_path / "kept/step-00000002", tmp_path / "torch.pt")
     assert same(torch.load(tmp_path / "out.pt"), expected)
     assert same(torch.load(tmp_path / "torch.pt")["model"], expected)
-    assert "lacks model.0.weight and 2 more" in said[0]
+    assert "lacks 0.weight and 2 more" in said[0]
 
 
 def test_bad_arguments():

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from regroup.state.parts import metrics
+from regroup.torch_compat import metrics
 
 _OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 _LATEST = {"metrics": "_callback_metrics", "logged": "_logged_metrics"}

@@ -12,10 +12,9 @@ from regroup.core.snapshot.manifest import TensorInfo
 from regroup.state.capture import leaves
 from regroup.state.capture.rebuild import Lazy
 from regroup.state.capture.tree import Cached, Path
-from regroup.state.parts import metrics
 from regroup.state.parts.gradients import Gradients
 from regroup.state.parts.kinds import Flags, Part, Source, fits
-from regroup.torch_compat import ddp, dtensors, state_dicts
+from regroup.torch_compat import ddp, dtensors, metrics, state_dicts
 from regroup.torch_compat.module_tree import ModuleTree
 
 _NO_MODULE = torch.nn.Module()
